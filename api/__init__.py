@@ -1,0 +1,1 @@
+"""Start parallel jobs from Python, and coordinate the ranks inside them."""

@@ -1,0 +1,1 @@
+"""The `pyrun` and `pyorted` commands, and all that is shown to a person."""

@@ -1,0 +1,1 @@
+"""Where ranks go: hosts, allocations, topologies, and pure functions from these to a map."""

@@ -1,0 +1,1 @@
+"""The daemons: the head, the node daemon, and what runs beside the ranks."""

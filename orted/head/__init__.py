@@ -1,0 +1,1 @@
+"""The head: it holds the jobs, the queue, the registry and the names of one universe."""

@@ -1,0 +1,1 @@
+"""What runs beside the ranks or in their interpreters, with the standard library only."""
