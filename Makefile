@@ -1,0 +1,83 @@
+# make run | test | lint | bench | acceptance. docs/development.md explains each.
+
+# Each interpreter chosen with PYTHON= gets an environment of its own.
+ifdef PYTHON
+VENV := .venv-$(shell $(PYTHON) -c 'import platform; print(platform.python_version())')
+else
+PYTHON := python3
+VENV := .venv
+endif
+BIN := $(VENV)/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check
+SOURCE := $(shell find api launcher mappers orted protocol -type f -not -name '*.pyc')
+
+# Most tests wait rather than compute, so there are more workers than cores.
+WORKERS ?= 5
+TESTS ?= -m 'not slow'
+
+.PHONY: run test mpi lint view format wheel bench acceptance clean
+
+run: $(VENV)/.installed
+	$(BIN)/pyrun -np 4 examples/hello.py
+
+test: $(VENV)/.installed-tools mpi
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(TESTS)
+
+mpi: build/mpi/mpich/.installed build/mpi/openmpi/.installed
+
+lint: $(VENV)/.installed-tools view
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p pyrun
+	PYTHONPATH=build/view $(BIN)/lint-imports
+
+# The folders in the shape that they are installed in, for mypy, import-linter and editors.
+view:
+	@mkdir -p build/view/pyrun
+	@find build/view/pyrun -maxdepth 1 -xtype l -delete
+	@ln -sfr $(filter-out %/__pycache__,$(wildcard api/*)) launcher mappers orted protocol build/view/pyrun/
+
+format: $(VENV)/.installed-tools
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+wheel: dist/.built
+
+bench: build/bench/pyrun/.installed mpi
+	build/bench/pyrun/bin/python -m benchmarks.run $(ONLY)
+
+acceptance: $(VENV)/.installed-tools mpi
+	$(BIN)/pytest tests/acceptance
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python $(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-tools: pyproject.toml | $(BIN)/python
+	$(BIN)/python $(INSTALL) --editable '.[test,lint,stacks]'
+	@touch $@ $(VENV)/.installed
+
+# The wheels of two MPI libraries install the same files, so each has its own environment.
+build/mpi/%/.installed: | $(BIN)/python
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) $* mpi4py
+	@touch $@
+
+# setuptools would pack whatever an earlier build left in build/lib.
+dist/.built: pyproject.toml $(SOURCE) | $(BIN)/python
+	rm -rf dist build/lib
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	@touch $@
+
+# pip byte-compiles what it installs. The second install replaces a wheel of the same version.
+build/bench/pyrun/.installed: dist/.built
+	test -d $(@D) || $(BIN)/python -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) dist/*.whl
+	$(@D)/bin/python $(INSTALL) --force-reinstall --no-deps dist/*.whl
+	@touch $@
