@@ -1,0 +1,82 @@
+"""A blocking link, for clients and ranks, which have no event loop."""
+
+import _thread
+import select
+import socket
+import time
+from collections import deque
+
+from pyrun.protocol.errors import DisconnectedError
+from pyrun.protocol.frames import FrameReader, encode
+from pyrun.protocol.hello import Hello, check_hello
+from pyrun.protocol.record import Record
+
+_READ_SIZE = 1 << 16
+
+
+class Channel:
+    """Records over a connected socket. Any thread may send; one at a time receives.
+
+    Our hello goes out with the first record, and the peer's is checked before its first one.
+    """
+
+    def __init__(self, connection: socket.socket, peer: str) -> None:
+        self.connection = connection
+        self.peer = peer  # As errors call it: "the head".
+        self._reader = FrameReader()
+        self._arrived: deque[Record] = deque()
+        self._greeting = b"".join(encode(Hello()))
+        self._greeted = False
+        self._sending = _thread.allocate_lock()
+
+    def send(self, *records: Record) -> None:
+        data = b"".join([piece for record in records for piece in encode(record)])
+        with self._sending:
+            data, self._greeting = self._greeting + data, b""
+            try:
+                self.connection.sendall(data, socket.MSG_NOSIGNAL)
+            except OSError:
+                raise self._lost() from None
+
+    def receive(self, timeout: float | None = None) -> Record | None:
+        """The next record, or None if `timeout` seconds pass first."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not self._arrived:
+            if deadline is not None and not self._readable(deadline - time.monotonic()):
+                return None
+            self._read(whole=deadline is None)
+        return self._arrived.popleft()
+
+    def close(self) -> None:
+        """Hang up, which also wakes a thread that waits in `receive`."""
+        try:
+            self.connection.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            pass
+        self.connection.close()
+
+    def _readable(self, timeout: float) -> bool:
+        poller = select.poll()
+        poller.register(self.connection, select.POLLIN)
+        return bool(poller.poll(max(timeout, 0) * 1000))
+
+    def _read(self, whole: bool) -> None:
+        missing = self._reader.missing
+        try:
+            if whole and missing > _READ_SIZE:
+                data = self.connection.recv(missing, socket.MSG_WAITALL)
+            else:
+                data = self.connection.recv(_READ_SIZE)
+        except OSError:
+            data = b""
+        if not data:
+            raise self._lost()
+        for record in self._reader.feed(data):
+            if self._greeted:
+                self._arrived.append(record)
+            else:
+                check_hello(record, self.peer)
+                self._greeted = True
+
+    def _lost(self) -> DisconnectedError:
+        return DisconnectedError(f"The connection to {self.peer} was lost.")

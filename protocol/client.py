@@ -1,0 +1,130 @@
+"""The messages between a client and the head. A client may also make calls (see calls.py).
+
+A client numbers its submissions with tickets of its own choosing, and may have many at once. When
+its link closes, they all end.
+"""
+
+from pyrun.protocol.calls import Refusal
+from pyrun.protocol.frames import Bulk
+from pyrun.protocol.job import JobSpec
+from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.placement import Host
+from pyrun.protocol.record import Record
+from pyrun.protocol.report import JobResult
+from pyrun.protocol.settings import UniverseSettings
+
+STDIN_CHUNK = 1 << 18
+
+
+class Create(Record):
+    """The first message to a new head: the universe that it is to be. Submissions may follow."""
+
+    name: str
+    hosts: list[Host]  # Empty for this machine alone.
+    settings: UniverseSettings
+    resident: bool = False  # It is meant for many jobs: it outlasts a lost node, which may rejoin.
+    want_steps: bool = False
+
+
+class Ready(Record):
+    """All daemons have started; or some have not, and the head is leaving."""
+
+    refusal: Refusal | None = None
+
+
+class Starting(Record):
+    """Sent now and then while daemons are slow to start."""
+
+    up: int
+    total: int
+
+
+class Step(Record):
+    """One line of the timed account that a client asked for."""
+
+    time: float
+    text: str
+
+
+class TicketMessage(Record):
+    ticket: int
+
+
+# To the head.
+
+
+class Submit(TicketMessage):
+    spec: JobSpec
+
+
+class Forward(TicketMessage):
+    """Send the ranks a signal, and let the job go on."""
+
+    signal: int
+
+
+class Interrupt(TicketMessage):
+    """End the job with this signal, then with SIGKILL after its grace period."""
+
+    signal: int
+
+
+class Input(TicketMessage):
+    """One piece of stdin for each InputWanted; an empty one is its end."""
+
+    data: bytes
+
+
+class Written(TicketMessage):
+    """Credit for a job's output: the lengths of the data, and OUTPUT_COST for each message."""
+
+    job: int
+    size: int
+
+
+# To the client.
+
+
+class Queued(TicketMessage):
+    job: int
+    needed: int
+    free: int
+    ahead: int
+
+
+class Launched(TicketMessage):
+    """A job is on its way to the nodes: the one submitted, again after a restart, or a child."""
+
+    job: int
+    parent: int | None
+    map: JobMap
+
+
+class Mapped(TicketMessage):
+    """For a client that wants to show the map: before Launched, or in place of it in a dry run."""
+
+    map: JobMap
+    topologies: Record | None  # A survey.Topologies, if the map was made from any.
+
+
+class InputWanted(TicketMessage):
+    pass
+
+
+class Printed(TicketMessage, Bulk):
+    job: int
+    rank: int
+    stream: int
+    time: float
+    data: bytes
+
+
+class Restarting(TicketMessage):
+    result: JobResult  # Of the attempt that failed.
+
+
+class Finished(TicketMessage):
+    """The last message for a ticket."""
+
+    result: JobResult
+    refusal: Refusal | None = None  # Why it was never launched, if so.

@@ -1,0 +1,151 @@
+"""Links: records to and from one peer, under an event loop.
+
+A link's owner sets `on_message` and `on_close`. Sending never blocks and never raises for a peer
+that is gone: the owner hears of that once, through `on_close`, unless it closed the link itself.
+"""
+
+import asyncio
+import socket
+import traceback
+from collections.abc import Callable
+from typing import cast
+
+from pyrun.protocol.errors import PyrunError
+from pyrun.protocol.frames import MAX_FRAME, FrameReader, encode
+from pyrun.protocol.hello import Hello, check_hello
+from pyrun.protocol.record import Record
+
+
+def _ignore(_: object) -> None:
+    pass
+
+
+class Link:
+    def __init__(self) -> None:
+        self.on_message: Callable[[Record], None] = _ignore
+        self.on_close: Callable[[str], None] = _ignore  # Gets the reason, as a sentence.
+        self.closed = False
+        self.heard = False  # Set by anything that arrives; whoever watches for silence clears it.
+        self.local_address = ""  # Our own IP address, as this peer reaches it.
+
+    def send(self, record: Record) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Hang up after what was sent has left."""
+        raise NotImplementedError
+
+    def abort(self, reason: str) -> None:
+        """Hang up at once, and tell the owner why."""
+        if not self.closed:
+            self.close()
+            self.on_close(reason)
+
+    def deliver(self, record: Record) -> None:
+        """Hand a record to the owner. Whatever goes wrong with it costs only this link."""
+        try:
+            self.on_message(record)
+        except PyrunError as error:
+            self.abort(str(error))
+        except Exception as error:
+            traceback.print_exc()
+            self.abort(f"A bug in pyrun broke the link: {error!r}.")
+
+
+class StreamLink(Link, asyncio.Protocol):
+    """A link over a socket, with or without TLS. Hellos are exchanged and checked here."""
+
+    def __init__(self, peer: str) -> None:
+        super().__init__()
+        self.peer = peer  # As errors call it: "the head".
+        self.on_hello: Callable[[], None] = lambda: None
+        self._reader = FrameReader()
+        self._greeted = False
+        self._backed_up = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        address = transport.get_extra_info("sockname")
+        if isinstance(address, tuple):
+            self.local_address = address[0].removeprefix("::ffff:")
+        self.send(Hello())
+
+    def data_received(self, data: bytes) -> None:
+        self.heard = True
+        try:
+            for record in self._reader.feed(data):
+                if self.closed:
+                    return
+                if self._greeted:
+                    self.deliver(record)
+                else:
+                    check_hello(record, self.peer)
+                    self._greeted = True
+                    self.on_hello()
+        except PyrunError as error:
+            self.abort(str(error))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self.closed:
+            self.closed = True
+            self.on_close("The connection was closed.")
+
+    def pause_writing(self) -> None:
+        self._backed_up = True
+
+    def resume_writing(self) -> None:
+        self._backed_up = False
+
+    def send(self, record: Record) -> None:
+        if self.closed or self._transport.is_closing():
+            return
+        if self._backed_up and self._transport.get_write_buffer_size() > MAX_FRAME:
+            self._transport.abort()  # It asks and asks, and never reads.
+            return
+        header, raw = encode(record)
+        self._transport.writelines((header, raw) if raw else (header,))
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._transport.close()
+
+    def drop(self, reason: str) -> None:
+        """Give up on a peer that takes nothing more, with all that waits to be sent to it."""
+        self.abort(reason)
+        self._transport.abort()
+
+
+async def attach(link: StreamLink, connection: socket.socket) -> None:
+    """Run a link over a connected unix socket."""
+    await asyncio.get_running_loop().connect_accepted_socket(lambda: link, connection)
+
+
+class MemoryLink(Link):
+    """One end of a link within a process, as between the head and its own node daemon."""
+
+    _other: "MemoryLink"
+
+    @classmethod
+    def pair(cls) -> tuple["MemoryLink", "MemoryLink"]:
+        one, other = cls(), cls()
+        one._other, other._other = other, one
+        return one, other
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._later = asyncio.get_running_loop().call_soon
+
+    def send(self, record: Record) -> None:
+        if not self.closed:
+            self._later(self._other._arrive, record)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._later(self._other.abort, "The connection was closed.")
+
+    def _arrive(self, record: Record) -> None:
+        if not self.closed:
+            self.heard = True
+            self.deliver(record)

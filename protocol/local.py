@@ -1,0 +1,71 @@
+"""Sockets within one host: how they are named, and that they admit only their owner.
+
+They are abstract unix sockets. These leave no file behind after a crash and do not care how long
+TMPDIR is, but have no permissions either, so both ends ask the kernel who the other one is.
+"""
+
+import os
+import socket
+import struct
+
+from pyrun.protocol.errors import AccessError, AlreadyExistsError, UsageError
+
+MAX_NAME = 64
+_CREDENTIALS = struct.Struct("iII")
+
+
+def _prefix(kind: str) -> str:
+    return f"pyrun/{os.geteuid()}/{kind}/"
+
+
+def check_name(name: str) -> None:
+    plain = name.isascii() and all(letter.isalnum() or letter in "._-" for letter in name)
+    if not plain or not 0 < len(name) <= MAX_NAME:
+        raise UsageError(
+            f"{name!r} cannot name a universe.",
+            f"Use 1 to {MAX_NAME} letters, digits, dots, dashes and underscores.",
+        )
+
+
+def listen(kind: str, name: str) -> socket.socket:
+    """A listening socket: of kind "head" for a universe's clients, or "node" for ranks."""
+    check_name(name)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind("\0" + _prefix(kind) + name)
+    except OSError:
+        listener.close()
+        raise AlreadyExistsError(
+            f"A universe named {name} is already running on this host.",
+            f"Use it, choose another name, or end it with `pyorted stop {name}`.",
+        ) from None
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def connect(kind: str, name: str) -> socket.socket | None:
+    """A connection to our own user's socket of that name, or None if nobody listens there."""
+    check_name(name)
+    connection = socket.socket(socket.AF_UNIX)
+    if connection.connect_ex("\0" + _prefix(kind) + name):
+        connection.close()
+        return None
+    if not is_ours(connection):
+        connection.close()
+        raise AccessError(f"Another user holds the name {name}.", "Choose another name.")
+    return connection
+
+
+def is_ours(connection: socket.socket) -> bool:
+    """Whether the process at the other end belongs to our user."""
+    data = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _pid, uid, _gid = _CREDENTIALS.unpack(data)
+    return bool(uid == os.geteuid())
+
+
+def names(kind: str) -> list[str]:
+    """The names that our user listens on, on this host."""
+    prefix = "@" + _prefix(kind)
+    with open("/proc/net/unix", errors="replace") as table:
+        paths = {line.rstrip("\n").rpartition(" ")[2] for line in table}
+    return sorted(path.removeprefix(prefix) for path in paths if path.startswith(prefix))

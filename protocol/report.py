@@ -1,0 +1,94 @@
+"""How a job ended: its failures, and what became of each rank. All times are on the head's clock."""
+
+import struct
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from pyrun.protocol.record import Record
+
+MAX_FAILURES = 64  # Distinct ones that are kept, the earliest first.
+
+FailureKind = Literal[
+    "exit",  # Ranks exited with a status other than 0.
+    "signal",  # Ranks were killed by a signal that was not ours.
+    "abort",  # A rank asked for the job's end, as MPI_Abort does.
+    "unfinalized",  # A rank exited between MPI_Init and MPI_Finalize.
+    "deserted",  # A rank exited while others wait for it in a barrier.
+    "start",  # A program or its directory is missing, or cannot be used.
+    "node",  # A node, its daemon or a helper of the daemon's was lost.
+    "timeout",
+    "stall",
+    "interrupt",  # A user ended the job.
+    "refused",  # It was never launched.
+]
+
+
+class Failure(Record):
+    kind: FailureKind
+    status: int  # What pyrun exits with, if this is the cause.
+    time: float
+    job: int = 0
+    ranks: list[int] = []  # All that failed in this way; the first of them was the earliest.
+    hosts: list[str] = []  # Likewise.
+    pid: int = 0  # Of the earliest.
+    signal: int = 0
+    detail: str = ""  # What the fields above do not tell, in full sentences.
+    remedy: str = ""
+    tail: bytes = b""  # The end of the earliest rank's stderr.
+
+
+def merge_failures(failures: Iterable[Failure]) -> list[Failure]:
+    """The failures in the order in which they happened, with like ones folded into the earliest."""
+    alike: dict[object, list[Failure]] = {}
+    for failure in sorted(failures, key=lambda failure: failure.time):
+        last_line = failure.tail.rstrip().rpartition(b"\n")[2]
+        # Ranks put their own numbers and addresses into otherwise equal messages.
+        words = last_line.translate(None, b"0123456789")
+        key = failure.job, failure.kind, failure.status, failure.detail, words
+        alike.setdefault(key, []).append(failure)
+    return [
+        group[0].replace(
+            ranks=list(dict.fromkeys(rank for each in group for rank in each.ranks)),
+            hosts=list(dict.fromkeys(host for each in group for host in each.hosts)),
+        )
+        for group in list(alike.values())[:MAX_FAILURES]
+    ]
+
+
+class RankExit(Record):
+    rank: int
+    pid: int
+    returncode: int  # Negative for a signal.
+    stopped: bool  # It was still running when we began to end the job.
+    started: float
+    ended: float
+    peak_memory: int  # Bytes resident, of the largest process that the rank waited for or was.
+
+
+_EXIT = struct.Struct("!IIh?ddQ")
+
+
+class NodeExits(Record):
+    """The exits of one job's ranks on one node, packed: no daemon needs to look at them."""
+
+    job: int
+    host: str
+    packed: bytes
+
+    @classmethod
+    def of(cls, job: int, host: str, exits: Iterable[RankExit]) -> "NodeExits":
+        return cls(job, host, b"".join(_EXIT.pack(*each._values()) for each in exits))
+
+    def exits(self) -> Iterator[RankExit]:
+        return (RankExit(*fields) for fields in _EXIT.iter_unpack(self.packed))
+
+
+class JobResult(Record):
+    job: int
+    status: int
+    size: int = 0
+    failures: list[Failure] = []  # The cause first; those of the jobs that it spawned too.
+    exits: list[NodeExits] = []  # Of all ranks if asked for, else of those that failed or stopped.
+    started: float = 0.0
+    ended: float = 0.0
+    restarts: int = 0

@@ -1,0 +1,54 @@
+"""TLS between hosts. A universe has one throwaway key, which both ends of a link present and pin."""
+
+import os
+import ssl
+
+from pyrun.protocol.errors import UsageError
+
+_CERTIFICATE = "-----BEGIN CERTIFICATE-----"
+
+
+def make_key() -> str:
+    """A new private key and its self-signed certificate, in PEM."""
+    from datetime import datetime
+
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "pyrun")])
+    certificate = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        # Valid for all time, or a node with a wrong clock would be refused.
+        not_valid_before=datetime(1970, 1, 1),
+        not_valid_after=datetime(9999, 12, 31),
+    ).sign(key, hashes.SHA256())
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return (private + certificate.public_bytes(pem)).decode()
+
+
+def context(key: str, server: bool) -> ssl.SSLContext:
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    tls.minimum_version = ssl.TLSVersion.TLSv1_3
+    tls.check_hostname = False  # The pinned certificate is the identity, on any host.
+    tls.verify_mode = ssl.CERT_REQUIRED
+    if server:
+        tls.num_tickets = 0
+    # ssl takes a key only from a path, and this one must never touch a disk.
+    with open(os.memfd_create("pyrun-key"), "wb", buffering=0) as file:
+        try:
+            file.write(key.encode())
+            tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+            tls.load_verify_locations(cadata=key[key.index(_CERTIFICATE) :])
+        except (ssl.SSLError, ValueError, TypeError):
+            raise UsageError(
+                "The universe's key is damaged.", "Copy its contact file again."
+            ) from None
+    return tls
