@@ -33,3 +33,10 @@ def shell(script, *args):
 REPORT = 'echo "rank $PYRUN_RANK pid $$"'
 REPORT_AND_WAIT = shell(f"{REPORT}; exec sleep 600")
 RANK_AND_NODE = shell('echo "$PYRUN_RANK $PYRUN_NODE"')
+
+
+def send_modes_output(size):
+    """All that examples/send_modes.c and its Python twin print, when they work."""
+    modes = "Isend", "Ibsend", "Irsend", "Issend"
+    arrivals = "".join(f"{mode}: 1000 integers arrived intact\n" for mode in modes)
+    return f"A world of {size} ranks\n{arrivals}"
