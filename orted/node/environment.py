@@ -1,0 +1,226 @@
+"""The variables that a job's ranks get. Pure functions: every family comes from the one map.
+
+    base = app_environment(launch, app, node)                      # once for each app
+    own = rank_environment(launch, seat, local_rank, node, base)   # the rank gets base | own
+
+A dialect adds what only it knows, such as its server's address. docs/mpi.md lists the variables.
+"""
+
+from collections.abc import Mapping
+
+from pyrun.protocol.errors import MappingError
+from pyrun.protocol.job import App
+from pyrun.protocol.jobmap import Seat
+from pyrun.protocol.record import Record
+from pyrun.protocol.tree import Launch
+
+# What an outer launcher told its own rank, which started us. To ours it would be lies.
+_OUTER_PREFIXES = (
+    *("PMI_", "PMIX_", "MPI_LOCAL", "I_MPI_PMI"),
+    *("OMPI_COMM_WORLD_", "OMPI_UNIVERSE_SIZE", "OMPI_PARENT_PORT", "OMPI_MCA_ess"),
+    *("OMPI_MCA_orte_ess_", "OMPI_MCA_orte_hnp_uri", "OMPI_MCA_orte_local_daemon_uri"),
+    *("OMPI_MCA_orte_app_num", "OMPI_MCA_orte_launch", "OMPI_MCA_orte_num_nodes"),
+    *("OMPI_MCA_orte_top_session_dir", "OMPI_MCA_orte_jobfam_session_dir"),
+    "TORCHELASTIC_",
+    *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS", "SLURM_TASK_PID"),
+    *("SLURM_STEP_", "SLURM_STEPID"),
+)
+_SETTINGS_AMONG_OUTER = ("PMIX_MCA_", "PMIX_PREFIX", "PMIX_INSTALL_PREFIX")
+# Anybody may use names as plain as these, so they go only if a launcher is known to have set them.
+_OUTER_TORCH = (
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK"),
+    *("GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT"),
+)
+_HOST_SPECIFIC = (
+    *("HOSTNAME", "HOST", "DISPLAY", "XAUTHORITY", "WAYLAND_DISPLAY", "TMUX", "STY"),
+    *("SSH_AUTH_SOCK", "SSH_AGENT_PID", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "KRB5CCNAME"),
+    *("XDG_RUNTIME_DIR", "XDG_SESSION_ID", "DBUS_SESSION_BUS_ADDRESS"),
+    *("SLURMD_NODENAME", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS"),
+    "SLURM_TOPOLOGY_ADDR",
+)
+_GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+
+class NodeContext(Record):
+    """The node as one job finds it."""
+
+    name: str
+    cores: int
+    threads: int
+    environ: Mapping[str, str]  # The daemon's own.
+    callers_host: bool = True
+    shares_machine: bool = False  # It is a pretend node: all the job's ranks run on these cores.
+    other_ranks: int = 0  # Those of other jobs that run here now.
+
+
+def app_environment(launch: Launch, app: App, node: NodeContext) -> dict[str, str]:
+    """All that the ranks of one app on this node have in common."""
+    env = _inherited(launch.spec.env, app, node) | app.env
+    omitted, job_map = launch.spec.no_env, launch.map
+    size, local_size = str(job_map.size), job_map.count_on(node.name)
+    neighbours = job_map.size if node.shares_machine else local_size
+
+    env["PYRUN_JOB"] = str(launch.job)
+    env["PYRUN_NODE"] = node.name
+    env["PYRUN_SIZE"] = size
+    env["PYRUN_LOCAL_SIZE"] = str(local_size)
+    env["PYRUN_RESTART_COUNT"] = str(launch.attempt)
+    if "ompi" not in omitted:
+        env["OMPI_COMM_WORLD_SIZE"] = size
+        env["OMPI_COMM_WORLD_LOCAL_SIZE"] = str(local_size)
+        env["OMPI_UNIVERSE_SIZE"] = str(launch.universe_size)
+    if "pmi" not in omitted:
+        env |= _pmi(launch, local_size)
+    if "pmix" not in omitted:
+        env |= _pmix(launch)
+    if neighbours + node.other_ranks > node.cores:
+        # A rank that spins holds the core that its peer needs: a hundred times slower, or more.
+        if "pmi" not in omitted:
+            env.setdefault("I_MPI_THREAD_YIELD", "2")
+        if "pmix" not in omitted:
+            env.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    if "torch" not in omitted and launch.master_port:
+        env |= _torch(launch, app, node, local_size)
+        env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if "slurm" not in omitted and "SLURM_JOB_ID" in env:
+        env["SLURM_NODEID"] = str(job_map.index_of(node.name))
+    if "omp" not in omitted and neighbours > 1 and not job_map.layout_of(node.name).cpus:
+        env.setdefault("OMP_NUM_THREADS", str(max(node.cores // neighbours, 1)))
+    return env
+
+
+def rank_environment(
+    launch: Launch, seat: Seat, local_rank: int, node: NodeContext, base: Mapping[str, str]
+) -> dict[str, str]:
+    """What one rank gets on top of `base`, its app's environment."""
+    rank, local, omitted = str(seat.rank), str(local_rank), launch.spec.no_env
+    env = {"PYRUN_RANK": rank, "PYRUN_LOCAL_RANK": local, "PYRUN_APPNUM": str(seat.app)}
+    if "ompi" not in omitted:
+        env["OMPI_COMM_WORLD_RANK"] = rank
+        env["OMPI_COMM_WORLD_LOCAL_RANK"] = env["OMPI_COMM_WORLD_NODE_RANK"] = local
+    if "pmi" not in omitted:
+        env["PMI_RANK"] = rank
+        env["MPI_LOCALRANKID"] = local
+    if "pmix" not in omitted:
+        env["PMIX_RANK"] = rank
+    if "torch" not in omitted and launch.master_port:
+        env["RANK"] = env["ROLE_RANK"] = rank
+        env["LOCAL_RANK"] = local
+    if "slurm" not in omitted and "SLURM_JOB_ID" in base:
+        env["SLURM_PROCID"] = rank
+        env["SLURM_LOCALID"] = local
+    if seat.cpus and "omp" not in omitted and "OMP_NUM_THREADS" not in base:
+        masks = launch.map.layout_of(node.name).cpus
+        if len(masks) > 1:
+            cores = len(seat.cpus) * node.cores // node.threads
+            env["OMP_NUM_THREADS"] = str(max(cores // masks.count(masks[local_rank]), 1))
+    if seat.gpus:
+        env |= _gpus(seat.gpus, node, base)
+    return env
+
+
+def _inherited(callers: dict[str, str], app: App, node: NodeContext) -> dict[str, str]:
+    env = {
+        name: value
+        for name, value in callers.items()
+        if not name.startswith(_OUTER_PREFIXES) or name.startswith(_SETTINGS_AMONG_OUTER)
+    }
+    if "TORCHELASTIC_RUN_ID" in callers:
+        for name in _OUTER_TORCH:
+            env.pop(name, None)
+    if "SLURM_STEP_NODELIST" in callers:
+        _restore_slurm_job(env)
+    if not node.callers_host:
+        for name in _HOST_SPECIFIC:
+            env.pop(name, None)
+        # A scheduler grants each node its own GPUs, but a user's choice holds for all nodes.
+        own = (name for name in (*_HOST_SPECIFIC, *_GPU_LISTS) if name in node.environ)
+        env |= {name: node.environ[name] for name in own}
+    if app.inherit is not None:
+        return {name: env[name] for name in app.inherit if name in env}
+    return env
+
+
+def _restore_slurm_job(env: dict[str, str]) -> None:
+    """A step overwrites the job's counts with its own, which fit only the step's node list."""
+    for name, source in (
+        ("SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE"),
+        ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
+    ):
+        if source in env:
+            env[name] = env[source]
+    env.pop("SLURM_NTASKS", None)
+    env.pop("SLURM_NPROCS", None)
+
+
+def _pmi(launch: Launch, local_size: int) -> dict[str, str]:
+    env = {
+        "PMI_SIZE": str(launch.map.size),
+        "MPI_LOCALNRANKS": str(local_size),
+        "MPIR_CVAR_PMI_VERSION": "1",  # MPICH 5 gives up when it has to choose between two servers.
+    }
+    if launch.preput:  # Only MPI_Comm_spawn leaves its children a port to connect to.
+        env["PMI_SPAWNED"] = "1"
+    return env
+
+
+def _pmix(launch: Launch) -> dict[str, str]:
+    return {
+        "PMIX_NAMESPACE": launch.name,
+        "PMIX_GDS_MODULE": "hash",
+        # Open MPI 4's other detectors take a rank for a singleton unless orted or srun started it,
+        "OMPI_MCA_schizo": "ompi",
+        # and it would then bind itself.
+        "OMPI_MCA_orte_bound_at_launch": "1",
+    }
+
+
+def _torch(launch: Launch, app: App, node: NodeContext, local_size: int) -> dict[str, str]:
+    size, node_rank = str(launch.map.size), str(launch.map.index_of(node.name))
+    return {
+        "MASTER_ADDR": app.env.get("MASTER_ADDR", launch.master_addr),
+        "MASTER_PORT": app.env.get("MASTER_PORT", str(launch.master_port)),
+        "WORLD_SIZE": size,
+        "LOCAL_WORLD_SIZE": str(local_size),
+        "NODE_RANK": node_rank,
+        "GROUP_RANK": node_rank,
+        "GROUP_WORLD_SIZE": str(len(launch.map.hosts)),
+        "ROLE_NAME": "default",
+        "ROLE_WORLD_SIZE": size,
+        # By this name Lightning knows that its workers are there already, even under Slurm.
+        "TORCHELASTIC_RUN_ID": launch.name,
+        "TORCHELASTIC_RESTART_COUNT": str(launch.attempt),
+        "TORCHELASTIC_MAX_RESTARTS": str(launch.spec.max_restarts),
+    }
+
+
+def _gpus(indexes: tuple[int, ...], node: NodeContext, base: Mapping[str, str]) -> dict[str, str]:
+    # The map was made from what the daemon sees, so its lists come first.
+    lists = node.environ if any(name in node.environ for name in _GPU_LISTS) else base
+    cuda = _pick(indexes, lists, "CUDA_VISIBLE_DEVICES")
+    # ROCm filters twice: HIP's list, or else CUDA's, counts within what ROCR's has left.
+    hip = _pick(indexes, lists, "HIP_VISIBLE_DEVICES") if "HIP_VISIBLE_DEVICES" in lists else cuda
+    within_rocr = tuple(map(int, hip)) if "".join(hip).isdecimal() else indexes
+    if lists.get("ROCR_VISIBLE_DEVICES") == lists.get("CUDA_VISIBLE_DEVICES", ""):
+        within_rocr = indexes  # Slurm, unless told the vendor, gives both the same list.
+    env = {
+        "CUDA_VISIBLE_DEVICES": ",".join(cuda),
+        "ROCR_VISIBLE_DEVICES": ",".join(_pick(within_rocr, lists, "ROCR_VISIBLE_DEVICES")),
+        "HIP_VISIBLE_DEVICES": ",".join(map(str, range(len(indexes)))),
+    }
+    if "CUDA_VISIBLE_DEVICES" not in lists and "CUDA_DEVICE_ORDER" not in base:
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As the topology counts; CUDA's is by speed.
+    return env
+
+
+def _pick(indexes: tuple[int, ...], lists: Mapping[str, str], name: str) -> list[str]:
+    if not lists.get(name):
+        return list(map(str, indexes))
+    devices = [device.strip() for device in lists[name].split(",")]
+    if max(indexes) >= len(devices):
+        raise MappingError(
+            f"The job needs {max(indexes) + 1} GPUs on a node, but {name} lists {len(devices)}.",
+            f"List more in {name}, or ask for fewer with --gpus-per-rank.",
+        )
+    return [devices[index] for index in indexes]

@@ -1,0 +1,1 @@
+"""PMI-1: how MPICH, Intel MPI and their relatives find each other."""

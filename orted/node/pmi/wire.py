@@ -1,0 +1,133 @@
+"""PMI-1's text: bytes in, requests out, and the lines that answer them.
+
+A request is one line, `cmd=get kvsname=K key=X`. Only a spawn is longer: for each program, a block
+from `mcmd=spawn` to `endcmd` with one field a line. Bytes that are not UTF-8 survive both ways.
+"""
+
+import re
+
+from pyrun.protocol.errors import ProtocolError
+from pyrun.protocol.record import Record
+
+MAX_LINE = 1 << 17  # The kernel's limit for one argument, which a spawn has on one line.
+MAX_SPAWN = 1 << 22
+
+# Clients quote nothing, so a space ends a value only if a field follows it.
+_BETWEEN_FIELDS = re.compile(r" +(?=[\w-]+=)")
+
+
+class Command(Record):
+    name: str
+    fields: dict[str, str]
+
+    def text(self, key: str) -> str:
+        return _text(self.fields, key)
+
+    def number(self, key: str) -> int:
+        return _number(self.fields, key)
+
+
+class Program(Record):
+    argv: list[str]
+    count: int
+    info: dict[str, str]
+
+
+class SpawnCommand(Record):
+    programs: list[Program]
+    preput: dict[str, str]  # What the new job's store starts with.
+
+
+Request = Command | SpawnCommand
+
+
+class Parser:
+    """Reads one rank's stream. After a ProtocolError the stream is of no more use."""
+
+    def __init__(self) -> None:
+        self._partial = b""
+        self._block: dict[str, str] | None = None
+        self._spawn = SpawnCommand([], {})
+        self._spawn_size = 0
+
+    def feed(self, data: bytes) -> list[Request]:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        if any(len(line) > MAX_LINE for line in (*lines, self._partial)):
+            raise ProtocolError(f"A PMI request is longer than {MAX_LINE} bytes.")
+        requests = (self._take(decode(line)) for line in lines)
+        return [request for request in requests if request is not None]
+
+    def _take(self, line: str) -> Request | None:
+        if self._block is not None:
+            return self._continue_block(self._block, line)
+        if line.strip() == "mcmd=spawn":
+            self._block = {}
+            return None
+        return _command(line) if line.strip() else None
+
+    def _continue_block(self, block: dict[str, str], line: str) -> SpawnCommand | None:
+        self._spawn_size += len(line) + 1
+        if self._spawn_size > MAX_SPAWN:
+            raise ProtocolError(f"A PMI spawn request is longer than {MAX_SPAWN} bytes.")
+        if line.strip() != "endcmd":
+            key, _, value = line.partition("=")
+            block[key] = value
+            return None
+        self._block = None
+        spawn = self._spawn = SpawnCommand(
+            [*self._spawn.programs, _program(block)], self._spawn.preput | _pairs(block, "preput")
+        )
+        if _number(block, "spawnssofar") < _number(block, "totspawns"):
+            return None
+        self._spawn, self._spawn_size = SpawnCommand([], {}), 0
+        return spawn
+
+
+def answer(name: str, rc: int = 0, **fields: object) -> bytes:
+    words = "".join(f" {key}={value}" for key, value in fields.items())
+    return encode(f"cmd={name} rc={rc}{words}\n")
+
+
+def decode(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _command(line: str) -> Command:
+    # A stored value is the rest of its line, whatever it looks like.
+    start, has_value, value = line.partition(" value=")
+    words = (word.partition("=") for word in _BETWEEN_FIELDS.split(start.strip(" ")))
+    fields = {key: text for key, _, text in words}
+    if has_value:
+        fields["value"] = value
+    if "cmd" not in fields:
+        raise ProtocolError(f"{line[:60]!r} is not a PMI request.")
+    return Command(fields.pop("cmd"), fields)
+
+
+def _program(block: dict[str, str]) -> Program:
+    arguments = [_text(block, f"arg{i + 1}") for i in range(_number(block, "argcnt", "0"))]
+    argv = [_text(block, "execname"), *arguments]
+    return Program(argv, _number(block, "nprocs"), _pairs(block, "info"))
+
+
+def _pairs(block: dict[str, str], kind: str) -> dict[str, str]:
+    count = _number(block, f"{kind}_num", "0")
+    return {_text(block, f"{kind}_key_{i}"): _text(block, f"{kind}_val_{i}") for i in range(count)}
+
+
+def _text(fields: dict[str, str], key: str) -> str:
+    if key not in fields:
+        raise ProtocolError(f"A PMI request lacks its {key}.")
+    return fields[key]
+
+
+def _number(fields: dict[str, str], key: str, default: str | None = None) -> int:
+    text = _text(fields, key) if default is None else fields.get(key, default)
+    try:
+        return int(text)
+    except ValueError:
+        raise ProtocolError(f"A PMI request has {text[:60]!r} for its {key}.") from None
