@@ -6,6 +6,7 @@ checks scopes, so a dialect passes on whatever its rank said.
 
 from typing import Literal
 
+from pyrun.protocol.errors import LimitError
 from pyrun.protocol.record import Record
 
 LOCAL = "local"
@@ -45,7 +46,10 @@ class Lookup(Record):
 
 
 class Unpublish(Record):
-    """Answered with no value, NotFoundError, or AccessError for another job's name."""
+    """Answered with no value, NotFoundError, or AccessError for a name that is another's.
+
+    A name is its rank's, its job's or anybody's, according to its lifetime.
+    """
 
     name: str | None  # None is every name that the calling rank published.
     scopes: list[str] = []  # As for a lookup.
@@ -80,3 +84,12 @@ class Forwarded(Record):
     job: int | None
     rank: int | None
     request: Publish | Lookup | Unpublish
+
+
+def check_size(request: Publish) -> None:
+    if len(request.value) > MAX_VALUE_SIZE:
+        raise LimitError(
+            f"The value of {request.name!r:.80} has {len(request.value):,} bytes, "
+            f"and the limit is {MAX_VALUE_SIZE:,}.",
+            "Publish where the data can be found.",
+        )

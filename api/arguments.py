@@ -1,0 +1,28 @@
+"""Checks of what programs pass to a call. A daemon hangs up on a record with a wrong field."""
+
+import operator
+from typing import Any
+
+from pyrun.protocol.errors import UsageError
+
+
+def text(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"The {what} must be a string, not {value!r:.80}.")
+    return value
+
+
+def integer(what: str, value: Any, least: int = -(1 << 63), most: int = (1 << 63) - 1) -> int:
+    try:
+        number = int(operator.index(value))
+    except TypeError:
+        raise UsageError(f"The {what} must be an integer, not {value!r:.80}.") from None
+    if not least <= number <= most:
+        raise UsageError(f"The {what} must be from {least} to {most}, not {number}.")
+    return number
+
+
+def one_of(what: str, value: object, choices: tuple[str, ...]) -> Any:
+    if value not in choices:
+        raise UsageError(f"There is no {what} {value!r:.80}.", f"Use one of: {', '.join(choices)}.")
+    return value

@@ -1,0 +1,226 @@
+"""Lines: calls to a daemon, for code that is written once and used with and without asyncio.
+
+Such code is a class of coroutines that await nothing but a `Line`. On a `BlockingLine` they never
+suspend, so `blocking` makes plain methods of them, with no event loop. api/aio_line.py has the other.
+"""
+
+import _thread
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from pyrun.protocol.calls import Call, Cancel, Reply
+from pyrun.protocol.channel import Channel
+from pyrun.protocol.errors import DisconnectedError, UsageError
+from pyrun.protocol.record import Record
+
+A = TypeVar("A")
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_FOR_EVER = 1e6  # Seconds. The kernel's timers cannot count much further.
+
+
+class Pending:
+    """A call that has been sent, and those of its replies that nobody has taken yet."""
+
+    def __init__(self, id: int) -> None:
+        self.id = id
+        self.replies: deque[Reply] = deque()
+        self.wake: Callable[[], object] | None = None  # Set while somebody waits.
+
+
+class Line:
+    """Calls on behalf of a rank, or with no job and rank, of a client of the head."""
+
+    def __init__(self, job: int | None, rank: int | None) -> None:
+        self.job, self.rank = job, rank
+        self._ids = itertools.count(1)
+        self._open: dict[int, Pending] = {}
+
+    async def ask(self, request: Record) -> Any:
+        """The value of a call's one reply; a refusal is raised."""
+        pending = await self.start(request)
+        try:
+            return value_of(await self.reply(pending, None))
+        finally:
+            self.cancel(pending)
+
+    async def start(self, request: Record) -> Pending:
+        await self._connect()
+        pending = Pending(next(self._ids))
+        self._open[pending.id] = pending
+        try:
+            self._send(Call(pending.id, request, self.job, self.rank))
+        except BaseException:
+            self._open.pop(pending.id, None)
+            raise
+        return pending
+
+    async def reply(self, pending: Pending, timeout: float | None) -> Reply | None:
+        """The call's next reply; None if the time runs out, or the call is over."""
+        raise NotImplementedError
+
+    def tell(self, request: Record) -> None:
+        """Sends a request that has no reply. It follows up on a call, so the line is connected."""
+        self._send_quietly(Call(0, request, self.job, self.rank))
+
+    def cancel(self, pending: Pending) -> None:
+        if self._open.pop(pending.id, None):
+            self._send_quietly(Cancel(pending.id))
+            if wake := pending.wake:
+                wake()
+
+    def is_open(self, pending: Pending) -> bool:
+        return pending.id in self._open
+
+    async def _connect(self) -> None:
+        raise NotImplementedError
+
+    def _send(self, message: Record) -> None:
+        raise NotImplementedError
+
+    def _send_quietly(self, message: Record) -> None:
+        try:
+            self._send(message)
+        except DisconnectedError:  # Whoever next waits for an answer is told.
+            pass
+
+    def _arrive(self, reply: Record) -> None:
+        if isinstance(reply, Reply) and (pending := self._open.get(reply.id)):
+            pending.replies.append(reply)
+            if not reply.more:
+                self._open.pop(reply.id, None)
+            if wake := pending.wake:
+                wake()
+
+
+class BlockingLine(Line):
+    """Threads may share it: one of those that wait reads for all. A forked child connects anew."""
+
+    def __init__(
+        self, connect: Callable[[], Channel], job: int | None = None, rank: int | None = None
+    ) -> None:
+        super().__init__(job, rank)
+        self._make_channel = connect
+        self._channel: Channel | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        self._pid = os.getpid()
+        self._connecting = _thread.allocate_lock()
+        self._reading = _thread.allocate_lock()
+        self._sleepers: set[Callable[[], None]] = set()
+
+    def connect(self) -> None:
+        """The first call does this by itself."""
+        if self._pid != os.getpid():
+            if self._channel:
+                self._channel.connection.close()  # Only our copy: a shutdown would reach the parent.
+            self._channel, self._open = None, {}
+            self._begin()
+        if self._channel is None:
+            with self._connecting:
+                self._channel = self._channel or self._make_channel()
+
+    def close(self) -> None:
+        if self._channel and self._pid == os.getpid():
+            self._channel.close()
+
+    async def reply(self, pending: Pending, timeout: float | None) -> Reply | None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while self.is_open(pending) and not pending.replies:
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            if not self._read_or_sleep(pending, left):
+                break
+        return pending.replies.popleft() if pending.replies else None
+
+    def _read_or_sleep(self, pending: Pending, timeout: float | None) -> bool:
+        """Whether anything happened in time."""
+        if not self._reading.acquire(blocking=False):
+            return self._sleep(pending, timeout)
+        try:
+            if pending.replies:  # The thread that read before us has just brought it.
+                return True
+            assert self._channel
+            message = self._channel.receive(timeout)
+            if message is not None:
+                self._arrive(message)
+            return message is not None
+        finally:
+            self._reading.release()
+            for wake in list(self._sleepers):
+                wake()
+
+    def _sleep(self, pending: Pending, timeout: float | None) -> bool:
+        from queue import Empty, SimpleQueue  # Only programs with threads come here.
+
+        bell: SimpleQueue[None] = SimpleQueue()
+
+        def wake() -> None:
+            bell.put(None)
+
+        self._sleepers.add(wake)
+        try:
+            if self._reading.locked() and not pending.replies:
+                bell.get(timeout=timeout)
+        except Empty:
+            return False
+        finally:
+            self._sleepers.discard(wake)
+        return True
+
+    async def _connect(self) -> None:
+        self.connect()
+
+    def _send(self, message: Record) -> None:
+        if self._channel and self._pid == os.getpid():
+            self._channel.send(message)
+
+
+def value_of(reply: Reply | None) -> Any:
+    if reply is None:
+        raise DisconnectedError("The call was cancelled.")
+    if reply.refusal:
+        raise reply.refusal.error()
+    return reply.value
+
+
+def seconds(timeout: float | None) -> float | None:
+    """A user's timeout, checked. One that has already run out is 0."""
+    if timeout is None:
+        return None
+    if not hasattr(timeout, "__float__") or timeout != timeout:
+        raise UsageError(f"A timeout is a number of seconds or None, not {timeout!r:.80}.")
+    return None if timeout > _FOR_EVER else max(0.0, float(timeout))
+
+
+def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that awaits only a BlockingLine."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    raise AssertionError("a blocking call was suspended")
+
+
+class Blocking(Generic[A]):
+    """The blocking form of a class of coroutines."""
+
+    def __init__(self, twin: A) -> None:
+        self._twin = twin
+
+
+def blocking(
+    method: Callable[Concatenate[A, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Blocking[A], P], T]:
+    @wraps(method)
+    def call(self: Blocking[A], /, *args: P.args, **named: P.kwargs) -> T:
+        return finish(method(self._twin, *args, **named))
+
+    return call
