@@ -1,0 +1,219 @@
+"""Builds the request for a job, for the command and the Python API alike.
+
+All that depends on the caller is read here, once: its variables, directory, umask, limits and
+files. The head gets only values.
+"""
+
+import os
+import resource
+import stat
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pyrun.protocol.errors import LimitError, UsageError
+from pyrun.protocol.job import App, JobSpec, ShippedFile, portable
+from pyrun.protocol.placement import Placement
+
+MAX_SHIPPED = 32 << 20  # All of a job's files together.
+MAX_CONTACT_FILE = 1 << 20
+ENV_FAMILIES = ("ompi", "pmi", "pmix", "torch", "slurm", "omp")
+
+_LIMITS = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
+
+
+def initial_environment() -> dict[str, str]:
+    """The variables that this process was started with; Python adds LC_CTYPE to os.environ."""
+    with open("/proc/self/environ", "rb", buffering=0) as file:
+        entries = [entry.partition("=") for entry in os.fsdecode(file.read()).split("\0")]
+    return {name: value for name, equals, value in entries if name and equals}
+
+
+def working_directory(environ: Mapping[str, str]) -> str:
+    """The current directory, by the name the shell has for it, which other hosts know it by too."""
+    logical = environ.get("PWD", "")
+    try:
+        if logical.startswith("/") and os.path.samefile(logical, "."):
+            return logical
+    except OSError:
+        pass
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise UsageError(
+            "The current directory no longer exists.", "Change to one that does."
+        ) from None
+
+
+def absolute(path: str, environ: Mapping[str, str]) -> str:
+    """A path for other processes. Its ".." stay, since they may follow symbolic links."""
+    return path if path.startswith("/") else os.path.join(working_directory(environ), path)
+
+
+def build_app(
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    *,
+    cwd: str | None = None,
+    env: Mapping[str, str] = {},
+    inherit: Iterable[str] | None = None,
+    module: bool = False,
+    as_is: bool = False,
+    python: Sequence[str] | None = None,
+) -> App:
+    """One program. A `module` or a script.py is run by `python`, by default this one."""
+    if not argv or not argv[0]:
+        raise UsageError("The program's name is empty.", "Name the program to run.")
+    _refuse_nul(argv, "An argument")
+    _refuse_nul([cwd or ""], "The directory's name")
+    for name in env:
+        if not name or "=" in name:
+            raise UsageError(f"{name!r} cannot be a variable's name.", "Give NAME=VALUE.")
+
+    directory = absolute(cwd, environ) if cwd else working_directory(environ)
+    program, *args = argv
+    interpreter = []
+    if module:
+        interpreter = [*(python or [sys.executable]), "-m"]
+    elif program.endswith(".py") and not as_is:
+        search_path = env.get("PATH", environ.get("PATH", ""))
+        if runnable := _runnable_script(program, directory, search_path):
+            program = runnable
+        else:
+            interpreter = [*(python or [sys.executable])]
+    return App(
+        [portable(word) for word in (*interpreter, program, *args)],
+        portable(directory),
+        _portable_variables(env),
+        None if inherit is None else list(map(portable, inherit)),
+        bool(interpreter),
+    )
+
+
+def build_job(
+    apps: list[App],
+    placement: Placement,
+    environ: Mapping[str, str],
+    *,
+    no_env: Iterable[str] = (),
+    ship: Iterable[str] = (),
+    name_server: str | None = None,
+    preload: Iterable[str] = (),
+    pmix_library: str | None = None,
+    master_port: int | None = None,
+    **fields: Any,
+) -> JobSpec:
+    """The whole request. `ship` and `name_server` are paths; `fields` are JobSpec's own."""
+    no_env, preload = list(no_env), list(preload)
+    for family in no_env:
+        if family not in ENV_FAMILIES:
+            raise UsageError(
+                f"There is no family of variables called {family!r}.",
+                f"Choose from {', '.join(ENV_FAMILIES)}.",
+            )
+    for module in preload:
+        if not all(map(str.isidentifier, module.split("."))):
+            raise UsageError(
+                f"{module!r} cannot be preloaded: it is not a module's name.",
+                "Give names as you would import them, such as numpy,scipy.linalg.",
+            )
+    if master_port and not 0 < master_port < 65536:
+        raise UsageError(f"{master_port} is not a port.", "Give a master port from 1 to 65535.")
+    if pmix_library and "/" in pmix_library:
+        pmix_library = absolute(pmix_library, environ)
+    return JobSpec(
+        apps,
+        placement,
+        _portable_variables(environ),
+        os.uname().nodename,
+        _umask(),
+        {number: resource.getrlimit(number) for number in _LIMITS},
+        no_env=no_env,
+        master_port=master_port or None,
+        pmix_library=portable(pmix_library) if pmix_library else None,
+        name_server=(
+            read_file(name_server, "name server's contact file", MAX_CONTACT_FILE)
+            if name_server
+            else None
+        ),
+        preload=preload,
+        ship=_shipped_files(ship),
+        **fields,
+    )
+
+
+def read_file(path: str, what: str, limit: int) -> bytes:
+    """The bytes of a file that the user named; `what` is what to call it in a refusal."""
+    try:
+        with open(path, "rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > limit
+            data = b"" if too_large else file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(f"Cannot read the {what} {path}: {cause}.", "Check the path.") from None
+    if too_large or len(data) > limit:
+        raise LimitError(
+            f"The {what} {path} is larger than {limit >> 20} MiB.",
+            "Check that it is the right file; large ones need a shared file system.",
+        )
+    return data
+
+
+def _shipped_files(paths: Iterable[str]) -> list[ShippedFile]:
+    files: dict[str, ShippedFile] = {}
+    total = 0
+    for path in dict.fromkeys(paths):
+        data = read_file(path, "file to ship", MAX_SHIPPED)
+        name = portable(os.path.basename(path))
+        if name in files:
+            raise UsageError(
+                f"Two files to ship are called {name}, and they would land in one folder.",
+                "Rename one of them.",
+            )
+        total += len(data)
+        if total > MAX_SHIPPED:
+            raise LimitError(
+                f"The files to ship are larger than {MAX_SHIPPED >> 20} MiB together.",
+                "Put large files on a shared file system.",
+            )
+        files[name] = ShippedFile(name, stat.S_IMODE(os.stat(path).st_mode) & 0o777, data)
+    return list(files.values())
+
+
+def _runnable_script(program: str, directory: str, search_path: str) -> str | None:
+    """How to name a script.py that says itself, in a #! line, what runs it."""
+    folders = [""] if "/" in program else ["", *filter(None, search_path.split(":"))]
+    for folder in folders:
+        path = os.path.join(directory, folder, program)
+        if not os.path.isfile(path):
+            continue
+        if not os.access(path, os.R_OK | os.X_OK):
+            return None
+        with open(path, "rb") as file:
+            line = file.readline(256)
+        # The kernel takes the \r of a file saved on Windows for part of the interpreter's name.
+        if not line.startswith(b"#!") or line.endswith(b"\r\n"):
+            return None
+        return program if folder or "/" in program else f"./{program}"
+    return None
+
+
+def _portable_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    whole = "".join(variables) + "".join(variables.values())
+    _refuse_nul([whole], "A variable")
+    if whole.isascii():
+        return dict(variables)
+    return {portable(name): portable(value) for name, value in variables.items()}
+
+
+def _refuse_nul(texts: Iterable[str], what: str) -> None:
+    if any("\0" in text for text in texts):
+        raise UsageError(
+            f"{what} holds a NUL character, which no program can be given.", "Remove it."
+        )
+
+
+def _umask() -> int:
+    # os.umask() can only read it by changing it, under the feet of the caller's other threads.
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        return int(file.read(256).partition(b"\nUmask:")[2].split(None, 1)[0], 8)

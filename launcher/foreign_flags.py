@@ -1,0 +1,86 @@
+"""What to tell someone who gives a flag that pyrun lacks: its counterpart, or the nearest name."""
+
+import difflib
+from collections.abc import Iterable
+
+from pyrun.launcher.flags import Flag
+from pyrun.protocol.errors import UsageError
+
+_PREFIXES = "Use --label or --tag-output for a prefix"
+_SCHEDULER = "Give it to salloc or sbatch, and run pyrun inside that allocation."
+
+# Options of mpirun, Hydra, srun and torchrun, without their dashes, and what to do about each.
+REMEDIES = {
+    "t": "For a time limit use --timeout; to keep output in files too, use --output-dir.",
+    "s": "To send the program to the hosts use --ship; for more ranks than slots, --oversubscribe.",
+    "r redirects tee log-dir logs-specs": "Use --output-dir DIR for a file for each rank and "
+    "stream, and --output-ranks to choose what is shown.",
+    "local-ranks-filter": "Use --output-ranks, which counts ranks across the whole job.",
+    "duplicate-stdout-filters duplicate-stderr-filters": "Use --output-dir, and grep its files.",
+    "role": "Set the variable yourself: -x ROLE_NAME=NAME.",
+    "run-path": "Leave it out: pyrun runs script.py with its own Python.",
+    "local-addr": "Use --master-addr for rank 0's address, or --interface for pyrun's own links.",
+    "numa-binding": "Use --map-by numa --bind-to numa.",
+    "virtual-local-rank": "Use --gpus-per-rank 1, and device 0 in the program.",
+    "signals-to-handle": "Leave it out: INT, TERM, HUP, USR1 and USR2 are passed on to the ranks.",
+    "shutdown-timeout": "Use --grace.",
+    "event-log-handler print-all-exitcodes": "Use --report FILE for what became of each rank.",
+    "time": "Use --timeout, which counts in seconds, or takes 5m, 2h or 1:30:00.",
+    "K": "Leave it out: the first failure ends the job, unless you give --keep-going.",
+    "W wait": "Use --keep-going to let ranks outlive a failure, and --timeout to bound them.",
+    "u unbuffered line-buffer stream-buffering": "Leave it out: output is passed on as it comes. "
+    "To stop Python buffering its own, add -x PYTHONUNBUFFERED=1.",
+    "export": "Your variables are passed on by default. Use -x NAME=VALUE to add one, and "
+    "--genvlist or --genvnone to pass on fewer.",
+    "multi-prog": "Use --app FILE, with lines such as: -n 6 python model.py",
+    "i input": "Use --stdin RANK, --stdin all or --stdin none.",
+    "o e error outfile-pattern errfile-pattern": "Use --output-dir DIR for a file for each rank "
+    "and stream, or redirect pyrun's own output.",
+    "prepend-pattern xml": f"{_PREFIXES}, or --report FILE for a result that programs can read.",
+    "merge-stderr-to-stdout": "Put 2>&1 after the command.",
+    "q quiet": "Leave it out: pyrun prints nothing of its own unless the job fails.",
+    "D": "Use --wdir.",
+    "J": "Use --name.",
+    "w nodelist": "Use -H.",
+    "exclude": "Name the hosts that you do want, with -H.",
+    "distribution": "Use --map-by slot for block, or --map-by node for cyclic.",
+    "gpus-per-task gpu-bind": "Use --gpus-per-rank.",
+    "p partition A account qos gres gpus gpus-per-node mem mem-per-cpu constraint exclusive "
+    "reservation": _SCHEDULER,
+    "overlap exact no-transfer noprefix enable-prte-prefix-by-default": "Leave it out: pyrun "
+    "does not need it.",
+    "pty xterm": "Ranks get no terminal to read from; use --stdin RANK to type to one.",
+    "prefix launch-agent": "The hosts need only Python with pyrun; name it with --remote-python.",
+    "path": "Set the ranks' search path: -x PATH=DIRS.",
+    "preload-binary preload-files transfer bcast": "Use --ship FILE, once for each file.",
+    "tune am": "Give each setting with --mca KEY VALUE or -x NAME=VALUE.",
+    "dvm hnp dvm-uri": "Start the daemons with 'pyorted start NAME', then use --universe NAME.",
+    "report-uri report-pid": "'pyorted ps' lists the jobs that are running.",
+    "enable-recovery continuous with-ft": "Use --keep-going to let ranks outlive a failure, or "
+    "--max-restarts to start the job again.",
+    "usize": "MPI_UNIVERSE_SIZE is the number of slots: state them with -H HOST:SLOTS.",
+    "rmk": "Leave it out: pyrun finds the scheduler's allocation by itself.",
+    "enable-x disable-x": "Use --ssh-args -X or --ssh-args -x.",
+    "d debug debug-daemons leave-session-attached": "Use -v for an account of the launch, or "
+    "--check to test the hosts.",
+    "info": "'pyorted info' lists what this installation can do.",
+}
+
+
+def unknown_flag(word: str, flags: Iterable[Flag]) -> UsageError:
+    typed = word.partition("=")[0]
+    bare = typed.lstrip("-").replace("_", "-")
+    for names, remedy in REMEDIES.items():
+        if bare in names.split():
+            return UsageError(f"{typed} is another launcher's option, which pyrun lacks.", remedy)
+
+    known = {name.lstrip("-").lower(): name for flag in flags for name in flag.names}
+    wanted = bare.lower()[:80]
+    longer = [name for name in known if len(wanted) > 2 and name.startswith(wanted)]
+    nearest = difflib.get_close_matches(wanted, longer or known, n=1, cutoff=0 if longer else 0.6)
+    return UsageError(
+        f"There is no option {typed!r}.",
+        f"Did you mean {known[nearest[0]]}?"
+        if nearest
+        else "See --help; a program's own options go after its name.",
+    )

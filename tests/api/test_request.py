@@ -1,0 +1,101 @@
+"""What a request takes from its caller."""
+
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pyrun.protocol.errors import LimitError, UsageError
+from pyrun.protocol.placement import Placement
+from pyrun.request import MAX_SHIPPED, build_app, build_job, working_directory
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def job(**options):
+    return build_job([build_app(["true"], {})], Placement(), {}, **options)
+
+
+def write(path, content, mode=0o644):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_bytes(content)
+    Path(path).chmod(mode)
+
+
+def test_the_initial_environment_lacks_what_python_adds():
+    code = "from pyrun.request import initial_environment as e; print(ascii(e()))"
+    environ = {"LANG": "C", "a.b": "x=\udcff"}
+    shown = subprocess.check_output([sys.executable, "-c", code], env=environ, text=True)
+    assert shown.strip() == ascii(environ)
+
+
+def test_the_callers_umask_limits_and_host_are_taken():
+    before = os.umask(0o057)
+    try:
+        spec = job()
+    finally:
+        os.umask(before)
+    assert (spec.umask, spec.host) == (0o057, os.uname().nodename)
+    assert spec.limits[resource.RLIMIT_NOFILE] == resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+def test_the_directory_keeps_the_shells_name_for_it_while_that_is_true(tmp_path):
+    os.symlink(".", "link")
+    assert working_directory({"PWD": f"{tmp_path}/link"}) == f"{tmp_path}/link"
+    assert working_directory({"PWD": "/"}) == str(tmp_path)
+
+
+def test_a_deleted_directory_is_explained(tmp_path):
+    tmp_path.rmdir()
+    with pytest.raises(UsageError, match="no longer exists"):
+        job()
+
+
+@pytest.mark.parametrize(
+    ("content", "mode", "argv"),
+    [
+        (b"#!/opt/python\n", 0o755, ["./s.py"]),
+        (b"#!/opt/python\n", 0o644, [sys.executable, "s.py"]),
+        (b"#!/opt/python\r\n", 0o755, [sys.executable, "s.py"]),
+        (b"print(1)\n", 0o755, [sys.executable, "s.py"]),
+    ],
+)
+def test_a_script_chooses_its_interpreter_only_if_the_kernel_could(content, mode, argv):
+    write("s.py", content, mode)
+    assert build_app(["s.py"], {}).argv == argv
+
+
+def test_a_script_on_the_search_path_is_an_ordinary_program(tmp_path):
+    write("bin/tool.py", b"#!/opt/python\n", 0o755)
+    assert build_app(["tool.py"], {"PATH": f"/absent:{tmp_path}/bin"}).argv == ["tool.py"]
+
+
+@pytest.mark.parametrize("options", [{"argv": ["a\0"]}, {"argv": ["a"], "env": {"K": "\0"}}])
+def test_what_no_program_can_be_given_is_refused(options):
+    with pytest.raises(UsageError, match="NUL"):
+        build_app(environ={}, **options)
+
+
+def test_shipped_files_keep_their_name_mode_and_bytes():
+    write("bin/solver", b"\x7fELF", 0o750)
+    [file] = job(ship=["bin/solver", "bin/solver"]).ship
+    assert (file.name, file.mode, file.data) == ("solver", 0o750, b"\x7fELF")
+
+
+def test_files_that_cannot_be_shipped_are_refused():
+    for path in ("a/in", "b/in", "half", "other-half"):
+        write(path, b"")
+    for path in ("half", "other-half"):
+        os.truncate(path, MAX_SHIPPED // 2 + 1)
+    with pytest.raises(UsageError, match="Two files to ship are called in"):
+        job(ship=["a/in", "b/in"])
+    with pytest.raises(UsageError, match="Is a directory"):
+        job(ship=["a"])
+    with pytest.raises(LimitError, match="together"):
+        job(ship=["half", "other-half"])
