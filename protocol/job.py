@@ -34,6 +34,7 @@ class ShippedFile(Record):
     name: str
     mode: int
     data: bytes
+    path: str = ""  # Absolute, where the caller has it: arguments that name it get the copy.
 
 
 class JobSpec(Record):

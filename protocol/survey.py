@@ -5,10 +5,10 @@ from pyrun.protocol.topology import Topology
 
 
 class Survey(Record):
-    """Down."""
+    """A call to a daemon, for itself and all below it. Answered by Topologies."""
 
 
 class Topologies(Record):
-    """Up: each distinct topology once, with the nodes that have it."""
+    """Each distinct topology once, with the nodes that have it."""
 
     kinds: list[tuple[Topology, list[str]]]

@@ -1,0 +1,62 @@
+"""Adopting and ending all the processes below this one, however they have detached themselves."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` imports enum.
+import os
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_PATIENCE = 5.0  # For a process that is stuck in the kernel, or that we may not signal.
+
+
+def become_subreaper(name: bytes) -> None:
+    """Have orphans below us become our children and not init's, and show as `name` in ps."""
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    prctl(_PR_SET_NAME, name)
+
+
+def children_by_parent() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for entry in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{entry}/stat", "rb", buffering=0) as stat:
+                parent = int(stat.read(1024).rpartition(b")")[2].split()[1])
+        except (OSError, IndexError):
+            continue
+        children.setdefault(parent, []).append(int(entry))
+    return children
+
+
+def kill_descendants(spare: Collection[int] = ()) -> bool:
+    """Kill and reap all below this subreaper, but for some children and what is below those.
+
+    Returns whether all of them died.
+    """
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        children = children_by_parent()
+        ours = [pid for pid in children.get(os.getpid(), ()) if pid not in spare]
+        if not ours or time.monotonic() > deadline:
+            return not ours
+        doomed = list(ours)
+        for pid in doomed:
+            doomed += children.pop(pid, ())
+            try:
+                os.kill(pid, _signal.SIGKILL)
+            except OSError:
+                pass
+        time.sleep(0.002)
+        for pid in doomed:
+            try:
+                os.waitpid(pid, os.WNOHANG)
+            except ChildProcessError:
+                pass  # Its parent is not dead yet.

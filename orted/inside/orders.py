@@ -1,0 +1,41 @@
+"""The wire between a node daemon and a shepherd: marshalled tuples, with descriptors attached.
+
+To the shepherd:
+    ("job", settings)             a dict: see `spawn.Spawner`
+    ("spawn", orders, last)       each is (rank, app, variables, cpus, the numbers its descriptors
+                                  are to have); the descriptors come with the message, in order
+    ("signal", number)
+    ("stop", number)              a signal that is to end the job: nothing more is spawned
+To the daemon:
+    ("spawned", [(rank, pid, time)])                    one for each "spawn"
+    ("unstartable", rank, "directory" or "program", errno)
+    ("exited", [(rank, returncode, stopped, time, peak memory)])
+    ("empty", reusable)           no process of the job is left
+"""
+
+from __future__ import annotations
+
+import marshal
+
+TYPE_CHECKING = False  # Importing typing would double a shepherd's start.
+if TYPE_CHECKING:
+    from typing import Any
+
+    Message = tuple[Any, ...]
+
+MAX_DESCRIPTORS = 128  # In one message; Linux allows 253.
+PMI_FD = 7  # One digit, for sh, and the one that wrapper scripts take for themselves least often.
+
+
+def encode(message: Message) -> bytes:
+    data = marshal.dumps(message, 4)  # Fixed: a shepherd may run in the user's interpreter.
+    return len(data).to_bytes(4, "big") + data
+
+
+def take_messages(buffer: bytearray) -> list[Message]:
+    """Remove the complete messages from the front of a buffer."""
+    messages = []
+    while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4], "big")):
+        messages.append(marshal.loads(buffer[4:end]))
+        del buffer[:end]
+    return messages

@@ -1,0 +1,140 @@
+"""Starting one job's ranks, in a shepherd.
+
+posix_spawn is ten times cheaper than fork, but cannot set a directory, umask, limit, CPU mask or
+memory policy. A child inherits all of these, so the shepherd takes them on itself first.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import errno
+import os
+import resource
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_ALL_SIGNALS = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
+
+
+class Unstartable(Exception):
+    """Its arguments are "directory" or "program", and an errno."""
+
+
+class Spawner:
+    """Made from a job's settings; `restore` undoes them.
+
+    "apps" lists (argv, directory, environment); "umask"; "limits" has (soft, hard or None) by
+    resource; "mem_bind"; "scratch" names a folder to remove at the end, or is None.
+    """
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.apps = settings["apps"]
+        self.reusable = True
+        self._mem_bind = settings["mem_bind"]
+        self._scratch = settings["scratch"]
+        self._own_cpus = self._cpus = tuple(sorted(os.sched_getaffinity(0)))
+        self._own_limits: dict[int, tuple[int, int]] = {}
+        self._app = -1
+        self._command: tuple[bytes, list[bytes]] = b"", []
+        os.umask(settings["umask"])
+        for number, (soft, hard) in settings["limits"].items():
+            self._limit(number, soft, hard)
+
+    def spawn(
+        self,
+        app: int,
+        variables: dict[bytes, bytes],
+        cpus: tuple[int, ...] | None,
+        descriptors: list[tuple[int, int]],
+    ) -> int:
+        """Start a rank, with each (descriptor, number) pair in place, and return its pid."""
+        if app != self._app:
+            self._enter(app)
+        try:
+            self._bind(cpus or self._own_cpus)
+            return self.start({**self.apps[app][2], **variables}, descriptors)
+        except OSError as error:
+            raise Unstartable("program", error.errno) from None
+        except ValueError:  # A NUL in an argument, or "=" in a variable's name.
+            raise Unstartable("program", errno.EINVAL) from None
+
+    def start(self, environment: dict[bytes, bytes], descriptors: list[tuple[int, int]]) -> int:
+        path, argv = self._command
+        try:
+            return os.posix_spawn(
+                path,
+                argv,
+                environment,
+                file_actions=[(os.POSIX_SPAWN_DUP2, *pair) for pair in descriptors],
+                setpgroup=0,  # Never a session: after setsid a rank would ignore SIGTSTP.
+                setsigdef=_ALL_SIGNALS,
+                setsigmask=(),
+            )
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or not _is_text(path):
+                raise
+        self._command = b"/bin/sh", [b"sh", path, *argv[1:]]  # A script without #!, as in execvp.
+        return self.start(environment, descriptors)
+
+    def restore(self) -> None:
+        os.chdir("/")
+        self._bind(self._own_cpus)
+        if self.reusable:
+            for number, limits in self._own_limits.items():
+                resource.setrlimit(number, limits)
+        if self._scratch:
+            import shutil
+
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _enter(self, app: int) -> None:
+        argv, directory, environment = self.apps[app]
+        try:
+            os.chdir(directory)
+        except (OSError, ValueError) as error:
+            raise Unstartable("directory", getattr(error, "errno", errno.EINVAL)) from None
+        self._command = find_program(argv[0], environment.get(b"PATH", os.defpath.encode())), argv
+        self._app = app
+
+    def _bind(self, cpus: tuple[int, ...]) -> None:
+        if cpus != self._cpus:
+            os.sched_setaffinity(0, cpus)
+            self._cpus = cpus
+            if self._mem_bind:
+                from .memory_policy import bind_memory
+
+                bind_memory(None if cpus is self._own_cpus else cpus)
+
+    def _limit(self, number: int, soft: int, hard: int | None) -> None:
+        own = resource.getrlimit(number)
+        hard = own[1] if hard is None else min(hard, own[1], key=_size)
+        wanted = min(soft, hard, key=_size), hard
+        if wanted != own:
+            resource.setrlimit(number, wanted)
+            self._own_limits[number] = own
+            self.reusable &= hard == own[1]  # A hard limit never goes up again.
+
+
+def find_program(name: bytes, search_path: bytes) -> bytes:
+    """Look along the job's PATH, not ours, and last in the directory, as mpirun does."""
+    if b"/" in name:
+        return name
+    trouble = errno.ENOENT
+    for folder in [*search_path.split(b":"), b"."]:
+        path = (folder or b".") + b"/" + name
+        if os.path.isfile(path):
+            if os.access(path, os.X_OK):
+                return path
+            trouble = errno.EACCES
+    raise Unstartable("program", trouble)
+
+
+def _is_text(path: bytes) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" not in file.read(80)
+
+
+def _size(limit: int) -> float:
+    return float("inf") if limit == resource.RLIM_INFINITY else limit

@@ -1,0 +1,258 @@
+"""The node daemon: it runs its own node's part of each job, and relays for the daemons below it.
+
+The one in the head's process is the root of the tree, and is like any other, but that its parent
+is at the end of a MemoryLink. If the head's host is to run no ranks, its name is in no map.
+"""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pyrun.mappers.machine import count_cpus
+from pyrun.orted.exchange import Exchange, Incoming, unreachable
+from pyrun.orted.node.branch import Branch, Member
+from pyrun.orted.node.children import BEATS, MISSED_BEATS, Child, Children
+from pyrun.orted.node.environment import NodeContext
+from pyrun.orted.node.part import Part
+from pyrun.orted.node.shepherds import ShepherdPool
+from pyrun.orted.running import log
+from pyrun.protocol import membership, tree
+from pyrun.protocol.calls import Call, Routed
+from pyrun.protocol.job import STDIN_ALL, portable
+from pyrun.protocol.link import Link
+from pyrun.protocol.record import Record
+from pyrun.protocol.services import Port, ReservePort
+from pyrun.protocol.settings import UniverseSettings
+
+if TYPE_CHECKING:
+    from pyrun.orted.node.growth import Growth
+
+# The module that serves the calls of each protocol module. Its `install(daemon)` is called at the
+# first of them, so that a job pays only for what it uses.
+SERVICES = {
+    "survey": "pyrun.orted.node.survey",
+}
+_FAREWELL = 10.0  # Seconds that the daemons below have to leave.
+
+
+class Daemon:
+    make_part = Part
+
+    def __init__(self, name: str, shepherds: ShepherdPool, root: bool = False) -> None:
+        self.name = name
+        self.root = root
+        self.shepherds = shepherds
+        self.settings = UniverseSettings()
+        self.window = tree.CLIENT_WINDOW if root else tree.OUTPUT_WINDOW
+        self.cores, self.threads = count_cpus()
+        self.clock_offset = 0.0  # From this host's clock to the head's.
+        self.exchange = Exchange(name, self._route, self._load_service)
+        self.children = Children(self._from_child, self._lose_child)
+        self.parts: dict[int, Part] = {}
+        self.growth: Growth | None = None
+        self.on_leave: list[Callable[[], Awaitable[object]]] = []  # Awaited before we exit.
+        self.leaving = False
+        self._loop = asyncio.get_running_loop()
+        self._environ = {portable(name): portable(value) for name, value in os.environb.items()}
+        self._branches: dict[int, Branch] = {}
+        self._ports: dict[int, socket.socket] = {}
+        self._services: set[str] = set()
+        self._beating: asyncio.TimerHandle | None = None
+        self._missed = 0
+        self.exchange.handle(ReservePort, self._reserve_port)
+
+    def now(self) -> float:
+        return time.time() + self.clock_offset
+
+    def context_for(self, launch: tree.Launch) -> NodeContext:
+        others = (part for part in self.parts.values() if part.job != launch.job)
+        return NodeContext(
+            self.name,
+            self.cores,
+            self.threads,
+            self._environ,
+            launch.spec.host == os.uname().nodename,
+            self.settings.launcher == "local",
+            sum(len(part.ranks) for part in others if not part.ended),
+        )
+
+    def info(self, address: str, slots: int | None = None) -> membership.NodeInfo:
+        return membership.NodeInfo(self.name, self.cores, self.threads, address, os.getpid(), slots)
+
+    # Life.
+
+    def attach(self, parent: Link, settings: UniverseSettings) -> "asyncio.Future[str | None]":
+        """Serve a parent. The result is why it was lost, or None if it sent us away."""
+        self.parent, self.settings = parent, settings
+        self._detached: asyncio.Future[str | None] = self._loop.create_future()
+        parent.on_message = self._from_parent
+        parent.on_close = self._detach
+        self._missed = 0
+        self._beat()
+        return self._detached
+
+    def terminate(self) -> None:
+        """A scheduler or a service manager wants us gone: fail our jobs, so that they end well."""
+        if not self.leaving:  # Slurm sends SIGTERM twice at its time limit.
+            self.leaving = True
+            running = [part for part in self.parts.values() if not part.ended]
+            for part in running:
+                self._fail_for_termination(part)
+            if self.parts:
+                grace = max((part.launch.spec.grace for part in running), default=0)
+                self._loop.call_later(grace + 1, self._detach, None)
+            else:
+                self._detach(None)
+
+    def abandon_jobs(self) -> None:
+        """Kill all ranks here, and forget all jobs: the head has given them up, or is gone."""
+        if self._beating:
+            self._beating.cancel()
+        for job in [*self.parts, *self._ports]:
+            self._forget(job)
+        self._branches.clear()
+        self.exchange.lose()
+
+    async def leave(self, for_good: bool) -> None:
+        """End all that runs here. The daemons below leave too if `for_good`; else they choose."""
+        self.abandon_jobs()
+        if not for_good:
+            self.children.drop_all()
+        dismissed = self.children.dismiss(membership.Shutdown(), _FAREWELL)
+        await asyncio.gather(dismissed, self.shepherds.close(), *(do() for do in self.on_leave))
+        if self.growth:
+            await self.growth.close()
+
+    def _detach(self, reason: str | None) -> None:
+        if not self._detached.done():
+            self._detached.set_result(reason)
+
+    def _beat(self) -> None:
+        timeout = self.settings.heartbeat_timeout
+        self._beating = self._loop.call_later(timeout / BEATS, self._beat)
+        self.children.check_pulses(timeout)
+        if not self.root:
+            self._missed = 0 if self.parent.heard else self._missed + 1
+            self.parent.heard = False
+            self.parent.send(membership.Ping(time.time()))
+            if self._missed >= MISSED_BEATS:
+                self.parent.abort("Nothing was heard from it.")
+
+    def _set_clock(self, pong: membership.Pong) -> None:
+        """The answer was given between our ping and now. A clock that fits that is left alone."""
+        least, most = pong.answered - time.time(), pong.answered - pong.sent
+        self.clock_offset = min(max(self.clock_offset, least), most)
+
+    # Messages.
+
+    def _from_parent(self, message: Record) -> None:
+        if isinstance(message, tree.Launch):
+            self._launch(message)
+        elif isinstance(message, tree.JobMessage):
+            if branch := self._branches.get(message.job):
+                branch.down(message)
+            if isinstance(message, tree.Forget):
+                self._branches.pop(message.job, None)
+                self._forget(message.job)
+        elif isinstance(message, Routed):
+            self._route(message, came_down=True)
+        elif isinstance(message, membership.Pong):
+            self._set_clock(message)
+        elif isinstance(message, membership.Shutdown):
+            self._detach(None)
+
+    def _from_child(self, child: Child, message: Record) -> None:
+        if isinstance(message, tree.JobMessage):
+            if branch := self._branches.get(message.job):
+                branch.up(child, message)
+        elif isinstance(message, Routed):
+            self._route(message)
+        elif isinstance(message, membership.Ping):
+            child.send(membership.Pong(message.sent, self.now()))
+        elif isinstance(message, membership.NodesLost):
+            self.children.unroute(child, message.names)
+            self._report_lost(message)
+        elif self.growth:
+            self.growth.receive(child, message)
+
+    def _route(self, routed: Routed, came_down: bool = False) -> None:
+        if routed.target == self.name:
+            self._loop.call_soon(self.exchange.receive, routed)  # Never into our own caller.
+        elif child := self.children.routes.get(routed.target):
+            child.send(routed)
+        elif not came_down:
+            self.parent.send(routed)
+        elif isinstance(call := routed.message, Call) and call.id:
+            self._route(Routed(routed.target, routed.source, unreachable(call.id, routed.target)))
+
+    def _lose_child(self, child: Child, reason: str) -> None:
+        log(f"Lost {child.name}. {reason}")
+        if not (self.growth and self.growth.lose(child, reason)):
+            self._report_lost(membership.NodesLost(list(child.names), reason, self.now()))
+        for branch in list(self._branches.values()):
+            branch.drop(child)
+
+    def _report_lost(self, lost: membership.NodesLost) -> None:
+        self.parent.send(lost)
+        self.exchange.lose(set(lost.names))
+
+    def _load_service(self, name: str) -> None:
+        if name in SERVICES and name not in self._services:
+            self._services.add(name)
+            __import__(SERVICES[name])
+            sys.modules[SERVICES[name]].install(self)
+
+    # Jobs.
+
+    def _launch(self, launch: tree.Launch) -> None:
+        job, stdin = launch.job, launch.spec.stdin
+        members: list[Member] = list(self.children.with_ranks(launch.map))
+        for child in members:
+            child.send(launch)
+        part = None
+        if launch.map.index_of(self.name) is not None:
+            part = self.parts[job] = self.make_part(self, launch, partial(self._from_part, job))
+            members.append(part)
+        readers = members if stdin == STDIN_ALL else []
+        if 0 <= stdin < launch.map.size:
+            reader = self.children.routes.get(host := launch.map.host_of(stdin))
+            readers = [each for each in members if each is (part if host == self.name else reader)]
+        branch = self._branches[job] = Branch(job, members, readers, self.parent.send, self.window)
+        if part:
+            part.start()
+            if self.leaving:
+                self._fail_for_termination(part)
+        elif not members:  # Its nodes were lost while the launch was on its way.
+            branch.down(launch)
+
+    def _from_part(self, job: int, message: Record) -> None:
+        if isinstance(message, tree.JobMessage) and job in self.parts and job in self._branches:
+            self._branches[job].up(self.parts[job], message)
+
+    def _forget(self, job: int) -> None:
+        if part := self.parts.pop(job, None):
+            part.send(tree.Forget(job))
+        if port := self._ports.pop(job, None):
+            port.close()
+        if self.leaving and not self.parts:
+            self._detach(None)
+
+    def _fail_for_termination(self, part: Part) -> None:
+        cause = "Its daemon got SIGTERM, as from scancel, a time limit or a shutdown."
+        part.fail("node", 128 + signal.SIGTERM, None, cause)
+
+    def _reserve_port(self, request: ReservePort, call: Incoming) -> None:
+        """Bound but not listening: the kernel gives the port to nobody else, yet a rank that sets
+        SO_REUSEADDR, as servers do, can listen on it."""
+        if earlier := self._ports.pop(request.job, None):
+            earlier.close()
+        holder = self._ports[request.job] = socket.socket()
+        holder.bind(("", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        call.reply(Port(holder.getsockname()[1]))

@@ -1,0 +1,203 @@
+"""Reading the stdout and stderr of one job's ranks on this node, in whole lines and within credit.
+
+Output is cut in chunks, never line by line. Without credit nothing is read, and the ranks block on
+their pipes. The pipes sit in an epoll of their own, so that pausing a thousand costs as much as one.
+"""
+
+import asyncio
+import fcntl
+import os
+import select
+from collections.abc import Callable
+
+from pyrun.protocol.tree import OUTPUT_COST, STDERR, STDOUT
+
+MAX_LINE = 1 << 20  # A longer one is released in pieces.
+TAIL_SIZE = 1 << 14
+_PATIENCE = 0.5  # For the rest of a line, in seconds of reading.
+_TICK = 0.125
+_PIPE_SIZE = 1 << 16
+_MAX_LARGE_PIPES = 16  # The kernel counts them against a quota of the user's.
+_READS_AT_ONCE = 64
+
+
+class Stream:
+    """One pipe or terminal of one rank."""
+
+    def __init__(self, rank: int, number: int, descriptor: int) -> None:
+        self.rank = rank
+        self.number = number
+        self.descriptor = descriptor  # -1 after its end.
+        self.read_size = _PIPE_SIZE
+        self.partial = bytearray()  # What followed the last newline,
+        self.age = self.silence = 0  # the ticks since it began, and since it last grew.
+        self.tail = b""  # Of stderr.
+
+
+class OutputReader:
+    def __init__(
+        self, emit: Callable[[Stream, bytes], None], on_end: Callable[[], None], window: int
+    ) -> None:
+        self._emit = emit
+        self._on_end = on_end
+        self._window = self._credit = window
+        self._loop = asyncio.get_running_loop()
+        self._epoll = select.epoll()
+        self._streams: dict[int, Stream] = {}
+        self._unfinished: set[Stream] = set()
+        self._large_pipes = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._reading = False
+        self._finishing = False
+        self._keep_up()
+
+    def add(self, rank: int, number: int, descriptor: int) -> Stream:
+        os.set_blocking(descriptor, False)
+        self._epoll.register(descriptor, select.EPOLLIN)
+        stream = self._streams[descriptor] = Stream(rank, number, descriptor)
+        return stream
+
+    def credit(self, size: int) -> None:
+        self._credit += size
+        self._keep_up()
+
+    def send(self, stream: Stream, data: bytes) -> None:
+        self._credit -= len(data) + OUTPUT_COST
+        self._emit(stream, data)
+
+    def drain(self, stream: Stream) -> None:
+        """Read a failed rank's last words, whether or not there is credit for them."""
+        if stream.descriptor >= 0:
+            self._read(stream)
+            self._keep_up()
+
+    def finish(self) -> None:
+        """The job's processes are gone: send what is in the pipes, and wait for nothing more.
+
+        An end of file might never come, if a rank handed its stdout to a process outside the job.
+        """
+        self._finishing = True
+        self._keep_up()
+
+    def close(self) -> None:
+        if not self._epoll.closed:
+            self._loop.remove_reader(self._epoll.fileno())
+            self._epoll.close()
+            if self._timer:
+                self._timer.cancel()
+            while self._streams:
+                descriptor, stream = self._streams.popitem()
+                os.close(descriptor)
+                stream.descriptor = -1
+
+    def _keep_up(self) -> None:
+        if self._epoll.closed:
+            return
+        if self._finishing:
+            for stream in list(self._streams.values()):
+                while stream.descriptor >= 0 and self._credit > 0:
+                    if not self._read(stream):
+                        self._end(stream)
+            if not self._streams:
+                self.close()
+                self._on_end()
+                return
+        if self._reading != (self._credit > 0):
+            self._reading = not self._reading
+            if self._reading:
+                self._loop.add_reader(self._epoll.fileno(), self._read_ready)
+            else:
+                self._loop.remove_reader(self._epoll.fileno())
+        if self._reading and self._unfinished and not self._timer:
+            self._timer = self._loop.call_later(_TICK, self._tick)
+
+    def _read_ready(self) -> None:
+        for _ in range(_READS_AT_ONCE):
+            # One at a time: epoll then takes the ranks in turn, wherever the credit runs out.
+            ready = self._epoll.poll(0, 1) if self._credit > 0 else None
+            if not ready:
+                break
+            self._read(self._streams[ready[0][0]])
+        self._keep_up()
+
+    def _read(self, stream: Stream) -> bool:
+        """Returns False if nothing is there for now."""
+        try:
+            data = os.read(stream.descriptor, stream.read_size)
+        except BlockingIOError:
+            return False
+        except OSError:  # A terminal's way to end.
+            data = b""
+        if not data:
+            self._end(stream)
+            return True
+        if stream.number == STDERR:
+            stream.tail = (stream.tail + data[-TAIL_SIZE:])[-TAIL_SIZE:]
+        elif len(data) == _PIPE_SIZE == stream.read_size:
+            self._enlarge(stream)
+        cut = data.rfind(b"\n") + 1
+        if cut:
+            whole = cut == len(data) and not stream.partial
+            self.send(stream, data if whole else b"".join((stream.partial, memoryview(data)[:cut])))
+            self._forget_partial(stream)
+        if cut < len(data):
+            stream.partial += memoryview(data)[cut:]
+            stream.silence = 0
+            self._unfinished.add(stream)
+            if len(stream.partial) >= MAX_LINE:
+                self._release(stream)
+        return True
+
+    def _enlarge(self, stream: Stream) -> None:
+        """A rank that fills its pipe gets a larger one: fewer wake-ups save a fifth of the time."""
+        if self._large_pipes < _MAX_LARGE_PIPES and stream.number == STDOUT:
+            self._large_pipes += 1
+            try:
+                size = min(self._window // 2, MAX_LINE)
+                stream.read_size = fcntl.fcntl(stream.descriptor, fcntl.F_SETPIPE_SZ, size)
+            except OSError:
+                pass
+
+    def _tick(self) -> None:
+        """Release prompts and progress bars. Time without credit does not count."""
+        self._timer = None
+        for stream in list(self._unfinished):
+            if self._credit <= 0:
+                break
+            stream.age += 1
+            stream.silence += 1
+            if stream.silence * _TICK > _PATIENCE:
+                if not self._read(stream):
+                    self._release(stream)
+            elif stream.age * _TICK > _PATIENCE and b"\r" in stream.partial:
+                self._release(stream)
+        self._keep_up()
+
+    def _release(self, stream: Stream) -> None:
+        if stream.partial:
+            self.send(stream, bytes(stream.partial))
+            self._forget_partial(stream)
+
+    def _forget_partial(self, stream: Stream) -> None:
+        stream.partial.clear()
+        stream.age = 0
+        self._unfinished.discard(stream)
+
+    def _end(self, stream: Stream) -> None:
+        self._release(stream)
+        del self._streams[stream.descriptor]
+        self._epoll.unregister(stream.descriptor)
+        os.close(stream.descriptor)
+        stream.descriptor = -1
+
+
+def open_terminal(rows: int, columns: int) -> tuple[int, int]:
+    """Like os.pipe, but the rank sees a terminal, and so flushes each line."""
+    import termios
+
+    ours, theirs = os.openpty()
+    modes = termios.tcgetattr(theirs)
+    modes[1] &= ~termios.OPOST  # Or each \n would arrive as \r\n.
+    termios.tcsetattr(theirs, termios.TCSANOW, modes)
+    termios.tcsetwinsize(theirs, (rows & 0xFFFF, columns & 0xFFFF))
+    return ours, theirs

@@ -1,0 +1,255 @@
+"""One job's ranks on this node: it has them started, judges their exits, and serves the dialects.
+
+To the job's Branch a part is one more child: it takes the messages that go down the tree, and
+sends those that go up. Whatever happens, it sends Started, Ended and OutputEnded, in that order.
+"""
+
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from pyrun.orted.node.collectives import Collectives
+from pyrun.orted.node.dialects import DIALECTS, Dialect
+from pyrun.orted.node.output import OutputReader, Stream
+from pyrun.orted.node.shepherds import Shepherd
+from pyrun.orted.node.starting import Starter, explain_unstartable
+from pyrun.orted.node.stdin import StdinWriter
+from pyrun.protocol import tree
+from pyrun.protocol.errors import REFUSED, PyrunError
+from pyrun.protocol.jobmap import Seat
+from pyrun.protocol.record import Record
+from pyrun.protocol.report import Failure, FailureKind, NodeExits, RankExit, merge_failures
+
+if TYPE_CHECKING:
+    from pyrun.orted.node.daemon import Daemon
+
+_BATCHES_AHEAD = 2  # One is being spawned while we prepare the next.
+
+
+class LocalRank:
+    def __init__(self, seat: Seat, local_rank: int) -> None:
+        self.seat = seat
+        self.rank = seat.rank
+        self.local_rank = local_rank
+        self.pid = 0  # Until the shepherd has told us, which may be after the rank's first words.
+        self.started = 0.0
+        self.exit: RankExit | None = None
+        self.in_mpi = False  # Dialects set this between init and finalize.
+        self.failed = False
+        self.stdout: Stream | None = None
+        self.stderr: Stream | None = None
+
+
+class Part:
+    def __init__(
+        self, daemon: "Daemon", launch: tree.Launch, up: Callable[[Record], None]
+    ) -> None:
+        self.daemon = daemon
+        self.launch = launch
+        self.job = launch.job
+        seats = launch.map.on(daemon.name)
+        self.ranks = {seat.rank: LocalRank(seat, local) for local, seat in enumerate(seats)}
+        self.collectives = Collectives(self.job, self.ranks.keys(), up, self._deserted)
+        self.stdin = StdinWriter(lambda wanted: self._up(tree.StdinTaken(self.job, wanted)))
+        self.output = OutputReader(
+            self._emit, lambda: self._up(tree.OutputEnded(self.job)), daemon.window
+        )
+        self.dialects: list[Dialect] = []
+        self.stopping = False
+        self.ended = False  # No process is left.
+        self.shepherd: Shepherd | None = None
+        self._up = up
+        self._failures: list[Failure] = []
+        self._starter: Starter | None = None
+        self._batches: Iterator[tuple[tuple[Any, ...], list[int]]] = iter(())
+        self._ordered = 0  # Batches that the shepherd has yet to confirm.
+        self._started = False
+
+    # For the dialects.
+
+    def abort(self, rank: int, status: int, message: str = "") -> None:
+        """A rank asks for the end of the whole job."""
+        self.fail("abort", status & 0xFF or int(status != 0), self.ranks[rank], message)
+
+    def say(self, rank: int, text: bytes) -> None:
+        """Add whole lines to a rank's stderr."""
+        if not self.ended and (stream := self.ranks[rank].stderr):
+            self.output.send(stream, text)
+
+    def fail(
+        self,
+        kind: FailureKind,
+        status: int,
+        rank: LocalRank | None = None,
+        detail: str = "",
+        remedy: str = "",
+    ) -> None:
+        """Tell the head at once. Each rank fails only once, and none after we began to stop it."""
+        failure = Failure(
+            kind, status, self.daemon.now(), self.job, [], [self.daemon.name], 0, 0, detail, remedy
+        )
+        if rank:
+            if rank.failed or (rank.exit.stopped if rank.exit else self.stopping):
+                return
+            rank.failed = True
+            failure = failure.replace(ranks=[rank.rank], pid=rank.pid, tail=self._tail(rank))
+            if rank.exit:
+                failure = failure.replace(time=rank.exit.ended, signal=max(-rank.exit.returncode, 0))
+        self._failures.append(failure)
+        self._up(tree.Failed(self.job, failure))
+
+    # For the daemon.
+
+    def start(self) -> None:
+        try:
+            self._starter = Starter(self, self.daemon.context_for(self.launch))
+            self.dialects = [dialect(self) for dialect in DIALECTS]
+            settings = self._starter.settings()
+            self.shepherd = self.daemon.shepherds.lease()
+        except Exception as error:
+            self._fail_to_start(error)
+            self._remove_scratch()
+            self._end()
+            return
+        self.shepherd.on_message = self._hear
+        self.shepherd.send(("job", settings))
+        self._batches = self._starter.batches()
+        self._order_more()
+
+    def send(self, message: Record) -> None:
+        match message:
+            case tree.Credit(_, size):
+                self.output.credit(size)
+            case tree.Release() | tree.Awaited():
+                self.collectives.receive(message)
+            case tree.Stdin(_, data):
+                self.stdin.write(data)
+            case tree.SignalRanks(_, number) if self.shepherd:
+                self.shepherd.send(("signal", number))
+            case tree.StopRanks(_, number):
+                self._stop(number)
+            case tree.Forget():
+                self._forget()
+
+    def _stop(self, number: int) -> None:
+        self.stopping = True
+        self._batches = iter(())
+        if self.shepherd:
+            self.shepherd.send(("stop", int(number)))
+
+    def _forget(self) -> None:
+        """Also when the daemon has lost its parent, and the ranks may still be running."""
+        self._up = lambda _: None
+        self._stop(signal.SIGKILL)
+        self.collectives.close()
+        self.stdin.close_all()
+        self.output.close()
+        while self.dialects:
+            self.dialects.pop().close()
+
+    # From the shepherd.
+
+    def _hear(self, message: tuple[Any, ...]) -> None:
+        assert self.shepherd and self._starter
+        offset = self.daemon.clock_offset
+        match message:
+            case ("spawned", ranks):
+                for rank, pid, when in ranks:
+                    self.ranks[rank].pid, self.ranks[rank].started = pid, when + offset
+                self._ordered -= 1
+                self._order_more()
+            case ("exited", exits):
+                for number, code, stopped, when, peak in exits:
+                    rank = self.ranks[number]
+                    rank.exit = RankExit(
+                        number, rank.pid, code, stopped, rank.started, when + offset, peak
+                    )
+                    self._judge(rank, code)
+            case ("unstartable", rank, what, number):
+                self._batches = iter(())
+                app = self._starter.apps[self.ranks[rank].seat.app]
+                status, cause, remedy = explain_unstartable(app, what, number)
+                self.fail("start", status, None, cause, remedy)
+            case ("empty", reusable):
+                self.daemon.shepherds.release(self.shepherd, reusable)
+                self._end()
+            case ("died",):
+                self.fail("node", REFUSED, None, "The shepherd of the job's processes was killed.")
+                self._remove_scratch()
+                self._end()
+
+    def _order_more(self) -> None:
+        assert self.shepherd
+        try:
+            while self._ordered < _BATCHES_AHEAD and (batch := next(self._batches, None)):
+                self.shepherd.send(*batch)
+                self._ordered += 1
+        except Exception as error:
+            self._fail_to_start(error)
+            self._stop(signal.SIGTERM)
+        if not self._ordered:
+            self._report_started()
+
+    def _judge(self, rank: LocalRank, code: int) -> None:
+        for dialect in self.dialects:
+            dialect.rank_ended(rank)
+        self.stdin.close(rank.rank)
+        if code < 0:
+            self.fail("signal", 128 - code, rank)
+        elif code > 0:
+            self.fail("exit", code, rank)
+        elif rank.in_mpi:
+            self.fail("unfinalized", 1, rank)
+        self.collectives.rank_ended(rank.rank)
+
+    def _deserted(self, number: int, kind: str) -> None:
+        rank = self.ranks[number]
+        if self.stopping or any(failure.kind == "deserted" for failure in self._failures):
+            return
+        if rank.failed and not self.launch.spec.keep_going:
+            return  # The job is about to be stopped for that.
+        rank.failed = False
+        self.fail("deserted", 1, rank, f"Other ranks wait for it in {kind}.")
+
+    def _end(self) -> None:
+        self.shepherd, self.ended, self._batches = None, True, iter(())
+        self.stdin.close_all()
+        self._report_started()
+        all_ranks = self.launch.spec.want_ranks
+        exits = [
+            done
+            for rank in self.ranks.values()
+            if (done := rank.exit) and (all_ranks or rank.failed or done.stopped)
+        ]
+        summary = [NodeExits.of(self.job, self.daemon.name, exits)] if exits else []
+        self._up(tree.Ended(self.job, merge_failures(self._failures), summary))
+        self.output.finish()
+
+    def _report_started(self) -> None:
+        if not self._started:
+            self._started = True
+            self._up(tree.Started(self.job))
+
+    def _fail_to_start(self, error: Exception) -> None:
+        if isinstance(error, OSError):
+            error = PyrunError(f"Cannot start the ranks: {error.strerror}.")
+        elif not isinstance(error, PyrunError):
+            traceback.print_exception(error)
+            error = PyrunError(f"A bug in pyrun failed the launch: {error!r}.", "Please report it.")
+        self.fail("start", REFUSED, None, error.message, error.remedy)
+
+    def _remove_scratch(self) -> None:
+        if self._starter and self._starter.scratch:
+            from pyrun.orted.node import ship
+
+            ship.remove(self._starter.scratch)
+
+    def _tail(self, rank: LocalRank) -> bytes:
+        if rank.stderr is None:
+            return b""
+        self.output.drain(rank.stderr)
+        return rank.stderr.tail
+
+    def _emit(self, stream: Stream, data: bytes) -> None:
+        self._up(tree.Output(self.job, stream.rank, stream.number, self.daemon.now(), data))

@@ -1,0 +1,160 @@
+"""The daemon's side of its shepherds: starting them, talking to them, and keeping empty ones."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pyrun.orted.early import EarlyShepherd
+from pyrun.orted.inside import orders
+from pyrun.orted.inside.descendants import kill_descendants
+
+# It starts by path, so that it costs no site-packages and needs none.
+_INSIDE = os.path.dirname(os.path.dirname(os.path.abspath(orders.__file__)))
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from inside.shepherd import main; main()"
+_IDLE_SECONDS = 60.0  # After which all but one of the empty shepherds go.
+
+# Children of this process that are neither shepherds nor their orphans: ssh, a PMIx host.
+helpers: set[int] = set()
+_shepherds: set[int] = set()
+
+
+class Shepherd:
+    """Hands its user the shepherd's messages (inside/orders.py), or ("died",) at its death."""
+
+    def __init__(self, pid: int, descriptor: int) -> None:
+        self.pid = pid
+        self.on_message: Callable[[tuple[Any, ...]], None] = lambda _: None
+        self.alive = True
+        self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(False)
+        self._buffer = bytearray()
+        self._unsent: deque[tuple[bytes, Sequence[int]]] = deque()
+        self._loop.add_reader(descriptor, self._read)
+        _shepherds.add(pid)
+
+    @classmethod
+    def start(cls, argv: Sequence[str] = (), environment: Any = os.environ) -> "Shepherd":
+        argv = argv or [sys.executable, "-I", "-S", "-c", _BOOT, _INSIDE]
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            actions = [
+                (os.POSIX_SPAWN_DUP2, theirs.fileno(), orders.PMI_FD),
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
+                (os.POSIX_SPAWN_DUP2, 0, 1),
+            ]
+            pid = os.posix_spawn(argv[0], argv, environment, file_actions=actions, setsid=True)
+            return cls(pid, ours.detach())
+
+    def send(self, message: tuple[Any, ...], descriptors: Sequence[int] = ()) -> None:
+        """Send an order. The descriptors are closed here once they have left."""
+        self._unsent.append((orders.encode(message), descriptors))
+        if len(self._unsent) == 1:
+            self._write()
+            if self._unsent:
+                self._loop.add_writer(self._socket.fileno(), self._write_more)
+
+    def dismiss(self) -> None:
+        """Have it kill whatever it holds, and leave."""
+        if self.alive:
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def _write_more(self) -> None:
+        self._write()
+        if not self._unsent:
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _write(self) -> None:
+        while self._unsent:
+            data, descriptors = self._unsent[0]
+            try:
+                if descriptors:
+                    sent = socket.send_fds(self._socket, [data], descriptors)
+                else:
+                    sent = self._socket.send(data)
+            except BlockingIOError:
+                return
+            except OSError:  # It is dead or cannot be served; its user hears so from `_read`.
+                sent = len(data)
+                self.dismiss()
+            for descriptor in descriptors:
+                os.close(descriptor)
+            if sent < len(data):
+                self._unsent[0] = data[sent:], ()
+            else:
+                self._unsent.popleft()
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._bury()
+            return
+        self._buffer += data
+        for message in orders.take_messages(self._buffer):
+            self.on_message(message)
+
+    def _bury(self) -> None:
+        self.alive = False
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_writer(self._socket.fileno())
+        self._socket.close()
+        self._write()
+        os.kill(self.pid, signal.SIGKILL)
+        _, status = os.waitpid(self.pid, 0)
+        _shepherds.discard(self.pid)
+        if status:  # Its processes are ours now.
+            kill_descendants(spare=_shepherds | helpers)
+        self.gone.set_result(None)
+        self.on_message(("died",))
+
+
+class ShepherdPool:
+    def __init__(self, early: EarlyShepherd | None) -> None:
+        self._all: set[Shepherd] = set()
+        self._idle: list[Shepherd] = []
+        self._trimming: asyncio.TimerHandle | None = None
+        if early:
+            self._idle.append(self._own(Shepherd(*early)))
+
+    def lease(self) -> Shepherd:
+        while self._idle:
+            if (shepherd := self._idle.pop()).alive:
+                return shepherd
+        return self._own(Shepherd.start())
+
+    def release(self, shepherd: Shepherd, reusable: bool) -> None:
+        shepherd.on_message = lambda _: None
+        if not reusable:
+            shepherd.dismiss()
+            return
+        self._idle.append(shepherd)
+        if len(self._idle) > 1 and not self._trimming:
+            self._trimming = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._trim)
+
+    async def close(self) -> None:
+        """Return when every shepherd has left, with all its processes."""
+        for shepherd in self._all:
+            shepherd.dismiss()
+        if self._all:
+            await asyncio.wait([shepherd.gone for shepherd in self._all], timeout=10)
+
+    def _own(self, shepherd: Shepherd) -> Shepherd:
+        self._all.add(shepherd)
+        shepherd.gone.add_done_callback(lambda _: self._all.discard(shepherd))
+        return shepherd
+
+    def _trim(self) -> None:
+        self._trimming = None
+        while len(self._idle) > 1:
+            self._idle.pop(0).dismiss()

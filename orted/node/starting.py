@@ -1,0 +1,143 @@
+"""Turning a launch into orders for a shepherd: the job's settings, then its ranks in batches."""
+
+import errno
+import os
+import resource
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from pyrun.orted.inside.orders import MAX_DESCRIPTORS, PMI_FD
+from pyrun.orted.node.environment import NodeContext, app_environment, rank_environment
+from pyrun.orted.node.output import open_terminal
+from pyrun.protocol.errors import NOT_EXECUTABLE, NOT_FOUND, REFUSED, LimitError
+from pyrun.protocol.job import STDIN_ALL, App
+from pyrun.protocol.tree import STDERR, STDOUT
+
+if TYPE_CHECKING:
+    from pyrun.orted.node.part import LocalRank, Part
+
+MAX_TERMINALS = 256  # A machine has 4,096 in all.
+_PER_RANK = 3  # Descriptors that the daemon holds,
+_SPARE = 48  # and those that it needs besides.
+# The others are often set low on a login host, to keep work off it, and would starve a job.
+_LIMITS_FOR_ALL_HOSTS = (resource.RLIMIT_CORE, resource.RLIMIT_STACK, resource.RLIMIT_NOFILE)
+
+
+class Starter:
+    def __init__(self, part: "Part", node: NodeContext) -> None:
+        self._part = part
+        self._node = node
+        self._spec = spec = part.launch.spec
+        self.scratch: str | None = None
+        check_descriptors(len(part.ranks), node.other_ranks)
+        self.apps = spec.apps
+        if spec.ship:
+            from pyrun.orted.node import ship
+
+            self.scratch = ship.unpack(spec.ship)
+            self.apps = [ship.use_copies(app, spec.ship, self.scratch) for app in spec.apps]
+        self._environments = [app_environment(part.launch, app, node) for app in self.apps]
+
+    def settings(self) -> dict[str, Any]:
+        """For the shepherd's Spawner."""
+        spec = self._spec
+        limits: dict[int, tuple[int, int | None]] = dict(spec.limits)
+        if not self._node.callers_host:
+            limits = {key: (limits[key][0], None) for key in _LIMITS_FOR_ALL_HOSTS if key in limits}
+        return {
+            "apps": [
+                (list(map(_raw, app.argv)), _raw(app.cwd), _raw_variables(environment))
+                for app, environment in zip(self.apps, self._environments, strict=True)
+            ],
+            "umask": spec.umask & 0o777,
+            "limits": limits,
+            "mem_bind": spec.placement.mem_bind,
+            "scratch": self.scratch,
+        }
+
+    def batches(self) -> Iterator[tuple[tuple[Any, ...], list[int]]]:
+        """Each "spawn" order with its descriptors, which are opened only as it is asked for."""
+        ranks = list(self._part.ranks.values())
+        # The shepherd receives them under the job's own limit.
+        soft, _ = self._spec.limits.get(resource.RLIMIT_NOFILE, (MAX_DESCRIPTORS, 0))
+        size = max(min(soft - 16, MAX_DESCRIPTORS) // (_PER_RANK + 1), 1)
+        for start in range(0, len(ranks), size):
+            descriptors: list[int] = []
+            try:
+                orders = [self._order(rank, descriptors) for rank in ranks[start : start + size]]
+            except BaseException:
+                for descriptor in descriptors:
+                    os.close(descriptor)
+                raise
+            yield ("spawn", orders, start + size >= len(ranks)), descriptors
+
+    def _order(self, rank: "LocalRank", descriptors: list[int]) -> tuple[Any, ...]:
+        part, spec, seat = self._part, self._spec, rank.seat
+        numbers = [STDOUT, STDERR]
+        base = self._environments[seat.app]
+        variables = rank_environment(part.launch, seat, rank.local_rank, self._node, base)
+        ours, theirs = self._stdout(rank)
+        descriptors.append(theirs)
+        rank.stdout = part.output.add(seat.rank, STDOUT, ours)
+        ours, theirs = os.pipe()
+        descriptors.append(theirs)
+        rank.stderr = part.output.add(seat.rank, STDERR, ours)
+        if spec.stdin in (seat.rank, STDIN_ALL):
+            descriptors.append(part.stdin.open(seat.rank))
+            numbers.append(0)
+        for dialect in part.dialects:
+            if (socket := dialect.attach(rank, variables)) is not None:
+                descriptors.append(socket)
+                numbers.append(PMI_FD)
+        return seat.rank, seat.app, _raw_variables(variables), seat.cpus, numbers
+
+    def _stdout(self, rank: "LocalRank") -> tuple[int, int]:
+        if self._spec.terminal and rank.local_rank < MAX_TERMINALS:
+            try:
+                return open_terminal(*self._spec.terminal)
+            except OSError:
+                pass  # The machine has none left. The rank's lines will merely come later.
+        return os.pipe()
+
+
+def check_descriptors(ranks: int, other_ranks: int) -> None:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = (ranks + other_ranks) * _PER_RANK + min(2 * MAX_DESCRIPTORS, 4 * ranks) + _SPARE
+    if needed > limit:
+        raise LimitError(
+            f"{ranks + other_ranks} ranks on one node need {needed} file descriptors, but the "
+            f"hard limit is {limit}.",
+            "Raise it (ulimit -Hn), or put fewer ranks on each node.",
+        )
+
+
+def explain_unstartable(app: App, what: str, number: int) -> tuple[int, str, str]:
+    """The exit status, cause and remedy for a shepherd's "unstartable"."""
+    program, reason = app.argv[0], os.strerror(number).lower()
+    if what == "directory":
+        remedy = "Create it there, or choose another with --wdir."
+        return REFUSED, f"Cannot enter the directory {app.cwd}: {reason}.", remedy
+    cause = f"Cannot run {program}: {reason}."
+    if number == errno.ENOENT and "/" not in program:
+        return NOT_FOUND, f"Cannot run {program}: not found.", "Check its name, and PATH."
+    if number == errno.ENOENT and os.path.exists(os.path.join(app.cwd, program)):
+        remedy = "Check its #! line, which must not end in a carriage return."
+        return NOT_EXECUTABLE, f"Cannot run {program}: its interpreter was not found.", remedy
+    if number in (errno.ENOENT, errno.ENOTDIR):
+        return NOT_FOUND, cause, "Check the path; --ship sends a file to hosts that lack it."
+    if number == errno.EACCES:
+        return NOT_EXECUTABLE, cause, "It must be an executable file: see chmod +x."
+    if number in (errno.EAGAIN, errno.ENOMEM):
+        return REFUSED, cause, "Start fewer ranks, or raise the limit on processes (ulimit -u)."
+    return NOT_EXECUTABLE, cause, ""
+
+
+def _raw(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _raw_variables(variables: dict[str, str]) -> dict[bytes, bytes]:
+    return {
+        name.encode("utf-8", "surrogateescape"): value.encode("utf-8", "surrogateescape")
+        for name, value in variables.items()
+    }

@@ -1,0 +1,33 @@
+"""Reporting the topologies of this node and all below it, merged so that each kind travels once."""
+
+import asyncio
+from functools import cache
+
+from pyrun.mappers.machine import read_topology
+from pyrun.orted.exchange import Incoming
+from pyrun.orted.node.daemon import Daemon
+from pyrun.protocol.errors import DisconnectedError
+from pyrun.protocol.survey import Survey, Topologies
+from pyrun.protocol.topology import Topology
+
+
+def install(daemon: Daemon) -> None:
+    own = cache(read_topology)
+
+    async def of_child(name: str) -> Topologies:
+        try:
+            found: Topologies = await daemon.exchange.ask(name, Survey())
+        except DisconnectedError:
+            return Topologies([])  # The head hears of the loss by itself.
+        return found
+
+    async def survey(_request: Survey, _call: Incoming) -> Topologies:
+        below = asyncio.gather(*(of_child(child.name) for child in daemon.children.all))
+        await asyncio.sleep(0)  # Let the children begin before we read our own.
+        kinds: dict[Topology, list[str]] = {own(): [daemon.name]}
+        for answer in await below:
+            for topology, names in answer.kinds:
+                kinds.setdefault(topology, []).extend(names)
+        return Topologies(list(kinds.items()))
+
+    daemon.exchange.handle(Survey, survey)

@@ -1,0 +1,74 @@
+"""The life of a daemon's process: its event loop, its signals, its log and its exit."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+import uvloop
+
+from pyrun.orted.inside.descendants import become_subreaper
+from pyrun.protocol.errors import REFUSED, PyrunError
+
+_tasks: set[asyncio.Task[None]] = set()
+
+
+def run(main: Coroutine[Any, Any, None], name: bytes) -> NoReturn:
+    """Run a daemon to its end, and exit without the interpreter's slow farewell."""
+    status = REFUSED
+    try:
+        become_subreaper(name)  # For the orphans of a shepherd that is killed.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda *_: None)  # Not SIG_IGN, which ssh would inherit.
+        gc.freeze()
+        gc.enable()
+        uvloop.new_event_loop().run_until_complete(main)
+        status = 0
+    except PyrunError as error:
+        print(f"pyorted: {error}", file=sys.stderr, flush=True)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def on_termination(handler: Callable[[], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, handler)
+
+
+def background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task that the daemon as a whole owns: it is kept alive, and its bug is shown."""
+    task = asyncio.get_running_loop().create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_finished)
+    return task
+
+
+def _finished(task: asyncio.Task[None]) -> None:
+    _tasks.discard(task)
+    if not task.cancelled() and (error := task.exception()):
+        traceback.print_exception(error)
+
+
+class Log:
+    """A resident daemon's account of itself, on stderr. That of a single job says nothing."""
+
+    enabled = False
+
+    def __call__(self, text: str) -> None:
+        if self.enabled:
+            try:
+                print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=sys.stderr, flush=True)
+            except OSError:
+                pass  # A full disk is no reason to fail jobs.
+
+
+log = Log()
