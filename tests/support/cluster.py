@@ -1,6 +1,7 @@
 """The `testcluster` script from Python: real hosts with sshd and Slurm. Benchmarks use it too."""
 
 import os
+import re
 import shutil
 import subprocess
 import uuid
@@ -11,6 +12,7 @@ from .waiting import until
 SCRIPT = Path(__file__).with_name("testcluster")
 _TOOLS = ["ip", "nft", "ssh", "sshd"]
 _SLURM_TOOLS = ["munged", "slurmctld", "slurmd", "srun"]
+_SERVICE = re.compile("sshd|slurm|srun|salloc")
 
 
 def obstacle(slurm=False):
@@ -31,8 +33,10 @@ class Cluster:
         self.slurm = slurm
         self.nodes = [f"node{number:02}" for number in range(1, size + 1)]
         self.folder = Path("/var/lib/testcluster", self.name)
+        self.pyrun = None  # In a test, its Runner, on the head.
         self._harmed = set()
         self._originals = {}
+        self._undo = []
 
     def __enter__(self):
         self._do("up", str(len(self.nodes)), *["--slurm"] * self.slurm)
@@ -50,6 +54,10 @@ class Cluster:
         """The first nodes, as -H takes them."""
         assert count <= len(self.nodes)
         return ",".join(self.nodes[:count])
+
+    def one_rank_each(self, count, *flags):
+        """A Runner for jobs with a rank on each of the first nodes."""
+        return self.pyrun.using("-H", self.hosts(count), "-ppn", 1, *flags)
 
     @staticmethod
     def address(host):
@@ -83,17 +91,36 @@ class Cluster:
         self._originals.setdefault(path, path.read_text())
         path.write_text(text)
 
+    def change(self, host, script, undo):
+        """Run a shell script on a host now, and another at the next `restore`."""
+        self.run(host, "sh", "-ec", script)
+        self._undo.append((host, "sh", "-ec", undo))
+
+    def firewall(self, host, rule):
+        """Filter, by an nftables rule, the new connections that come to a host, except ssh's."""
+        passed = "iifname lo accept; tcp dport 22 accept; tcp flags != syn accept"
+        chain = f"chain input {{ type filter hook input priority 0; {passed}; {rule}; }}"
+        self.change(host, f"nft 'table inet site {{ {chain}; }}'", "nft delete table inet site")
+
     def processes(self, host=None):
         """(host, pid, command line) of all that runs, services aside."""
         rows = (line.split(" ", 2) for line in self._do("ps", *filter(None, [host])).splitlines())
         return [(host, int(pid), command) for host, pid, command in rows]
+
+    def listening(self, host):
+        """(address, port) of the TCP sockets on which other hosts can reach pyrun on this one."""
+        rows = [line.split() for line in self.run(host, "ss", "-Hltnp").splitlines()]
+        ours = (row[3].rpartition(":") for row in rows if not _SERVICE.search(row[-1]))
+        return [(address, int(port)) for address, _, port in ours if address != "127.0.0.1"]
 
     def until_empty(self, timeout=30):
         """Wait until nothing runs on any host."""
         until(lambda: not self.processes(), "empty hosts", timeout=timeout, seen=self.processes)
 
     def restore(self):
-        """Undo every fault and every change of a file."""
+        """Undo every fault and every change."""
+        while self._undo:
+            self.run(*self._undo.pop())
         for host in list(self._harmed):
             self.heal(host)
         while self._originals:

@@ -24,9 +24,16 @@ def python(code, interpreter=sys.executable):
     return [str(interpreter), "-c", _PRELUDE + dedent(code)]
 
 
-def shell(script, *args):
+def shell(text, *args):
     """A shell script: far cheaper to start than Python."""
-    return ["sh", "-c", dedent(script), "sh", *args]
+    return ["sh", "-c", dedent(text), "sh", *args]
+
+
+def script(path, text):
+    """Write a shell script that can be run, and return its path."""
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
 
 
 # The line that Command.until_ranks_report waits for, in the shell; in Python it is report().
