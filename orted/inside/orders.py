@@ -6,6 +6,7 @@ To the shepherd:
                                   are to have); the descriptors come with the message, in order
     ("signal", number)
     ("stop", number)              a signal that is to end the job: nothing more is spawned
+    ("litter", starts)            when the job ends, remove the files whose paths start like these
 To the daemon:
     ("spawned", [(rank, pid, time)])                    one for each "spawn"
     ("unstartable", rank, "directory" or "program", errno)

@@ -13,7 +13,7 @@ import os
 import select
 import time
 
-from . import orders
+from . import litter, orders
 from .descendants import become_subreaper, kill_descendants
 from .spawn import Spawner, Unstartable
 
@@ -33,6 +33,7 @@ class Flock:
 
     def __init__(self, spawner: Spawner, tell: Callable[[Message], None]) -> None:
         self.spawner = spawner
+        self.litter: list[str] = []
         self._tell = tell
         self._ranks: dict[int, int] = {}  # By pid, until they are reaped.
         self._groups: list[int] = []  # Of stopped ranks that have been reaped.
@@ -108,6 +109,8 @@ class Flock:
     def end(self) -> bool:
         """Kill whatever is left. Returns whether the shepherd is as good as new."""
         all_dead = self._childless or kill_descendants()
+        for start in self.litter:
+            litter.remove_all(start)
         self.spawner.restore()
         return all_dead and self.spawner.reusable
 
@@ -180,6 +183,8 @@ class Shepherd:
             self._flock.signal(args[0])
         elif order == "stop" and self._flock:
             self._flock.stop(args[0])
+        elif order == "litter" and self._flock:
+            self._flock.litter += args[0]
 
     def _tell(self, message: Message) -> None:
         self._daemon.sendall(orders.encode(message), _socket.MSG_NOSIGNAL)

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 # The module that serves the calls of each protocol module. Its `install(daemon)` is called at the
 # first of them, so that a job pays only for what it uses.
 SERVICES = {
+    "pmix": "pyrun.orted.node.pmix.server",
     "survey": "pyrun.orted.node.survey",
 }
 _FAREWELL = 10.0  # Seconds that the daemons below have to leave.

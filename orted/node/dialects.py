@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
+from pyrun.orted.node.pmi.dialect import PmiDialect
+from pyrun.orted.node.pmix.dialect import PmixDialect
+
 if TYPE_CHECKING:
     from pyrun.orted.node.part import LocalRank, Part
 
@@ -23,4 +26,4 @@ class Dialect(Protocol):
         """The job is over on every node, or the daemon has given it up."""
 
 
-DIALECTS: list[Callable[["Part"], Dialect]] = []
+DIALECTS: list[Callable[["Part"], Dialect]] = [PmiDialect, PmixDialect]

@@ -56,6 +56,7 @@ class Part:
             self._emit, lambda: self._up(tree.OutputEnded(self.job)), daemon.window
         )
         self.dialects: list[Dialect] = []
+        self.connected = False  # Dialects set this when a rank's MPI library first reaches us.
         self.stopping = False
         self.ended = False  # No process is left.
         self.shepherd: Shepherd | None = None

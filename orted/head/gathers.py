@@ -1,0 +1,70 @@
+"""Operations among any ranks of any jobs: PMIx's partial fences, connects and groups.
+
+Each PMIx server that has participants sends one share. A whole job's fence does not come here: it
+is merged along the tree.
+"""
+
+import itertools
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from pyrun.orted.exchange import Incoming
+from pyrun.protocol.errors import DisconnectedError
+from pyrun.protocol.pmix import WILDCARD, Gather, Gathered, Namespace, Proc
+
+if TYPE_CHECKING:
+    from pyrun.orted.head.head import Head
+
+_Key = tuple[str, frozenset[Proc]]
+
+
+class _Round:
+    def __init__(self, participants: frozenset[Proc]) -> None:
+        self.whole = {name for name, rank in participants if rank == WILDCARD}
+        self.named = Counter(name for name, _ in participants)
+        self.arrived: Counter[str] = Counter()
+        self.jobs: dict[str, Namespace] = {}
+        self.data: list[bytes] = []
+        self.calls: list[Incoming] = []
+
+    def complete(self) -> bool:
+        return len(self.jobs) == len(self.named) and all(
+            self.arrived[name] >= (job.map.size if name in self.whole else self.named[name])
+            for name, job in self.jobs.items()
+        )
+
+
+class Gathers:
+    def __init__(self) -> None:
+        self._rounds: dict[_Key, _Round] = {}
+        self._numbers = itertools.count(1)
+
+    def join(self, share: Gather, call: Incoming) -> None:
+        key = share.operation, frozenset(share.participants)
+        if key not in self._rounds:
+            self._rounds[key] = _Round(key[1])
+        current = self._rounds[key]
+        for namespace, count in share.shares:
+            current.jobs[namespace.name] = namespace
+            current.arrived[namespace.name] += count
+        current.data.append(share.data)
+        current.calls.append(call)
+        call.on_cancel = lambda: self._give_up(key)
+        if current.complete():
+            del self._rounds[key]
+            jobs, data = list(current.jobs.values()), b"".join(current.data)
+            gathered = Gathered(next(self._numbers), jobs, data)
+            for each in current.calls:
+                each.reply(gathered)
+
+    def job_ended(self, name: str) -> None:
+        for key in [key for key, current in self._rounds.items() if name in current.named]:
+            self._give_up(key)
+
+    def _give_up(self, key: _Key) -> None:
+        for call in self._rounds.pop(key).calls:
+            call.refuse(DisconnectedError("A job that takes part in the operation has ended."))
+
+
+def install(head: "Head") -> None:
+    head.exchange.handle(Gather, Gathers().join)

@@ -1,0 +1,93 @@
+"""Carries out what the PMI-1 engine decides, for one job on one node."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from pyrun.orted.inside import litter
+from pyrun.orted.node.pmi import engine
+from pyrun.orted.node.pmi.wire import Parser, encode
+from pyrun.protocol.calls import HEAD, Reply
+from pyrun.protocol.errors import REFUSED, ProtocolError, PyrunError
+from pyrun.protocol.services import Spawn
+
+if TYPE_CHECKING:
+    from pyrun.orted.node.part import Part
+    from pyrun.orted.node.pmi.dialect import PmiDialect
+
+_REMEDY = "Leave PMI_FD to the MPI library, and do not make that use another version of PMI."
+
+
+class Server:
+    def __init__(self, part: "Part", sockets: "PmiDialect") -> None:
+        self._part = part
+        self._sockets = sockets
+        self._engine = engine.Engine(part.launch)
+        self._parsers: dict[int, Parser] = defaultdict(Parser)
+        self._cancels: dict[int, Callable[[], None]] = {}  # A rank has one call open at most.
+        self._segments = mpich_segments(part.launch.name)
+        if part.shepherd:  # It outlives a daemon that is killed.
+            part.shepherd.send(("litter", self._segments))
+
+    def receive(self, rank: int, data: bytes) -> None:
+        try:
+            for request in self._parsers[rank].feed(data):
+                self._act(rank, self._engine.handle(rank, request))
+                self._note_state(rank)
+        except PyrunError as error:
+            self._refuse(rank, error)
+
+    def close(self) -> None:
+        for cancel in self._cancels.values():
+            cancel()
+        for start in self._segments:  # In case it was the shepherd that was killed.
+            litter.remove_all(start)
+
+    def _act(self, rank: int, action: engine.Action) -> None:
+        match action:
+            case engine.Send(line):
+                self._send(rank, line)
+            case engine.EnterBarrier(data):
+                self._part.collectives.enter(
+                    "an MPI barrier",
+                    rank,
+                    data,
+                    lambda shared: self._send(rank, self._engine.release(shared)),
+                )
+            case engine.AskHead():
+                self._ask_head(rank, action)
+            case engine.Abort(status, message):
+                self._part.abort(rank, status, message)
+
+    def _note_state(self, rank: int) -> None:
+        local = self._part.ranks[rank]
+        local.in_mpi = rank in self._engine.initialized
+        if local.in_mpi:
+            self._part.connected = True
+            self._part.collectives.announce("MPI_Init", rank)
+
+    def _ask_head(self, rank: int, ask: engine.AskHead) -> None:
+        def on_reply(reply: Reply) -> None:
+            if reply.refusal and isinstance(ask.request, Spawn):  # PMI has no room for the reason.
+                self._part.say(rank, encode(f"pyrun: cannot spawn. {reply.refusal.error()}\n"))
+            self._send(rank, engine.answer_from_head(ask.answer, reply))
+
+        self._cancels[rank] = self._part.daemon.exchange.start(
+            HEAD, ask.request, on_reply, job=self._part.job, rank=rank
+        )
+
+    def _send(self, rank: int, line: bytes) -> None:
+        if not self._sockets.write(rank, line):
+            self._refuse(rank, ProtocolError("It does not read the answers to its PMI requests."))
+
+    def _refuse(self, rank: int, error: PyrunError) -> None:
+        self._sockets.hang_up(rank)
+        self._part.fail("abort", REFUSED, self._part.ranks[rank], error.message, _REMEDY)
+
+
+def mpich_segments(job_name: str) -> list[str]:
+    """How MPICH 5's files for a job begin: with the FNV-1a hash of its name."""
+    value = 2166136261
+    for byte in encode(job_name):
+        value = (value ^ byte) * 16777619 & 0xFFFFFFFF
+    return [f"/dev/shm/mpich_{kind}_{value:x}_" for kind in ("shm", "vci")]

@@ -1,0 +1,111 @@
+"""Gives ranks the address of a PMIx server, which is started only when one of them connects.
+
+A job shares its server with the jobs that it spawns on the same node: only so does libpmix tell
+the ranks of one that those of the other are their neighbours.
+"""
+
+import _socket
+import asyncio
+import os
+import socket
+from typing import TYPE_CHECKING
+
+from pyrun.orted.node.pmix import SERVER_NAMESPACE
+
+if TYPE_CHECKING:
+    from pyrun.orted.node.part import LocalRank, Part
+    from pyrun.orted.node.pmix.server import Server
+
+_URI_NAMES = [f"PMIX_SERVER_URI{version}" for version in ("2", "21", "3", "4", "41")]
+# Open MPI's shared memory goes into our folder, where nothing can be overlooked at the end.
+_BACKING_NAMES = [
+    f"OMPI_MCA_{component}_backing_directory"
+    for component in ("btl_vader", "btl_sm", "osc_sm", "osc_rdma")
+]
+_FOLDER_PREFIX = "pyrun-pmix-"
+_SHARED_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
+
+
+class Family:
+    """The jobs that share a server, and the port on which they reach it."""
+
+    def __init__(self) -> None:
+        self.parts: dict[int, Part] = {}
+        self.folder = f"{_SHARED_MEMORY}/{_FOLDER_PREFIX}{os.urandom(8).hex()}"  # Not made yet.
+        self._server: Server | None = None
+        self._listener = _socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        try:
+            self._listener.bind(("127.0.0.1", 0))
+        except OSError:
+            self._listener.close()
+            raise
+        self._listener.listen(socket.SOMAXCONN)
+        self.uri = f"{SERVER_NAMESPACE}.0;tcp4://127.0.0.1:{self._listener.getsockname()[1]}"
+        asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
+
+    def server(self) -> "Server":
+        if self._server is None:
+            from pyrun.orted.node.pmix.server import Server
+
+            self._server = Server(self.parts, self.folder)
+        return self._server
+
+    def add(self, part: "Part") -> None:
+        self.parts[part.job] = part
+        if self._server:
+            self._server.add(part)
+
+    def remove(self, part: "Part") -> None:
+        if self._server:
+            self._server.remove(part)
+        del self.parts[part.job]
+        if not self.parts:
+            asyncio.get_running_loop().remove_reader(self._listener.fileno())
+            self._listener.close()
+
+    def _accept(self) -> None:
+        if not self.server().accept(self._listener.fileno()):
+            asyncio.get_running_loop().remove_reader(self._listener.fileno())
+
+
+class PmixDialect:
+    def __init__(self, part: "Part") -> None:
+        self._part = part
+        self._variables: dict[str, str] = {}
+        self.family: Family | None = None
+        launch = part.launch
+        if "pmix" in launch.spec.no_env:
+            return
+        parent = None if launch.parent is None else part.daemon.parts.get(launch.parent)
+        try:
+            self.family = (parent and family_of(parent)) or Family()
+        except OSError:
+            return  # A container may have no loopback, and most jobs need none.
+        self.family.add(part)
+        self._variables = dict.fromkeys(_URI_NAMES, self.family.uri)
+        if not _user_places_shared_memory(part):
+            self._variables |= dict.fromkeys(_BACKING_NAMES, f"{self.family.folder}/{launch.name}")
+
+    def attach(self, rank: "LocalRank", variables: dict[str, str]) -> None:
+        variables |= self._variables
+
+    def rank_ended(self, rank: "LocalRank") -> None:
+        """A rank waits for the answer to its last words, so we have them already."""
+
+    def close(self) -> None:
+        if self.family:
+            self.family.remove(self._part)
+
+
+def family_of(part: "Part") -> Family | None:
+    return next((each.family for each in part.dialects if isinstance(each, PmixDialect)), None)
+
+
+def _user_places_shared_memory(part: "Part") -> bool:
+    spec = part.launch.spec
+    return any(
+        _FOLDER_PREFIX not in env[name]  # Else it comes from a pyrun around this one.
+        for env in (spec.env, *(app.env for app in spec.apps))
+        for name in _BACKING_NAMES
+        if name in env
+    )

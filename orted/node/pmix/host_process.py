@@ -1,0 +1,73 @@
+"""The daemon's hold on a process that hosts libpmix (host.py): its start, its link and its end."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+from pyrun.orted.node import shepherds
+from pyrun.orted.node.pmix.discovery import Library
+from pyrun.orted.running import background
+from pyrun.protocol.link import StreamLink, attach
+from pyrun.protocol.record import Record
+
+_BOOT = "from pyrun.orted.node.pmix.host import main; main()"
+_LAST_WORDS = 2000  # Bytes of its stderr that a report shows.
+_PATIENCE = 2.0  # Seconds that it has to clean up.
+
+
+class HostProcess:
+    def __init__(
+        self,
+        library: Library,
+        on_message: Callable[[Record], None],
+        on_end: Callable[[str], None],
+    ) -> None:
+        """`on_end` gets a sentence or more on how it ended, once it has been reaped."""
+        self._on_end = on_end
+        self._unsent: list[Record] | None = []
+        self._link = StreamLink("the PMIx server")
+        self._link.on_message, self._link.on_close = on_message, self._bury
+        self._killer: asyncio.TimerHandle | None = None
+        self._stderr = os.memfd_create("pmix-stderr")
+        ours, theirs = socket.socketpair()
+        with theirs:
+            actions = [
+                (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
+                (os.POSIX_SPAWN_DUP2, self._stderr, 1),
+                (os.POSIX_SPAWN_DUP2, self._stderr, 2),
+            ]
+            argv, env = [sys.executable, "-P", "-c", _BOOT], os.environ | library.env
+            self._pid = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsid=True)
+        shepherds.helpers.add(self._pid)
+        background(self._connect(ours))
+
+    def send(self, message: Record) -> None:
+        if self._unsent is None:
+            self._link.send(message)
+        else:
+            self._unsent.append(message)
+
+    def expect_end(self) -> None:
+        """It has no job left, and so leaves; unless libpmix is stuck."""
+        self._killer = asyncio.get_running_loop().call_later(_PATIENCE, self._link.drop, "")
+
+    async def _connect(self, connection: socket.socket) -> None:
+        await attach(self._link, connection)
+        unsent, self._unsent = self._unsent or [], None
+        for message in unsent:
+            self._link.send(message)
+
+    def _bury(self, _: str) -> None:
+        if self._killer:
+            self._killer.cancel()
+        os.kill(self._pid, signal.SIGKILL)
+        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        shepherds.helpers.discard(self._pid)
+        size = os.fstat(self._stderr).st_size
+        words = os.pread(self._stderr, _LAST_WORDS, max(size - _LAST_WORDS, 0))
+        os.close(self._stderr)
+        killed = f"It was killed by {signal.Signals(-code).name}." if -32 < code < 0 else ""
+        self._on_end(f"{killed} {words.decode(errors='replace')}".strip())

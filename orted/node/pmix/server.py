@@ -1,0 +1,212 @@
+"""The daemon's side of a PMIx server: it admits ranks, and serves the calls of libpmix's host."""
+
+import asyncio
+import itertools
+import os
+import socket
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pyrun.orted.exchange import Incoming
+from pyrun.orted.inside import litter
+from pyrun.orted.node.pmix.dialect import family_of
+from pyrun.orted.node.pmix.discovery import find_library
+from pyrun.orted.node.pmix.host_process import HostProcess
+from pyrun.orted.node.pmix.peer_user import peer_user
+from pyrun.orted.node.pmix.relay import relay
+from pyrun.orted.running import background
+from pyrun.protocol import pmix
+from pyrun.protocol.calls import HEAD, Call, Refusal, Reply
+from pyrun.protocol.errors import REFUSED, DisconnectedError, NotFoundError
+from pyrun.protocol.record import Record
+from pyrun.protocol.services import Spawn
+
+if TYPE_CHECKING:
+    from pyrun.orted.node.daemon import Daemon
+    from pyrun.orted.node.part import Part
+
+_REMEDY = "Name a libpmix that works with --pmix-library."
+_MAX_REMEMBERED = 256  # Messages, so as to show only once those that every rank logs.
+
+
+class Server:
+    def __init__(self, parts: dict[int, "Part"], folder: str) -> None:
+        self._parts = parts  # The family's own, kept up to date by it.
+        self._daemon = next(iter(parts.values())).daemon
+        self._folder = folder
+        self._host: HostProcess | None = None
+        self._library = ""
+        self._serving = False
+        self._gone = asyncio.Event()
+        self._early: list[Callable[[], object]] = []  # What waits for the host to serve.
+        self._forwarded: dict[int, tuple[int, Callable[[], None]]] = {}  # Job and cancel, by call.
+        self._fetches: dict[int, Incoming] = {}
+        self._numbers = itertools.count(1)
+        self._logged: set[str] = set()
+
+    # From the family.
+
+    def accept(self, listener: int) -> bool:
+        """Take one connection. Returns False if there is no use in taking more."""
+        try:
+            with socket.socket(fileno=os.dup(listener)) as port:
+                connection, _ = port.accept()
+            if peer_user(connection) != os.geteuid() or self._gone.is_set():
+                connection.close()
+                return True
+            if self._host is None:
+                self._start()
+        except (BlockingIOError, ConnectionError):
+            return True
+        except OSError as error:
+            self._fail(f"The PMIx server cannot take a rank's connection: {error.strerror}.")
+            return False
+        path = f"{self._folder}/{pmix.SOCKET_NAME}"
+        self._when_serving(lambda: background(relay(connection, path)))
+        return True
+
+    def add(self, part: "Part") -> None:
+        if self._gone.is_set():
+            part.fail("node", REFUSED, None, "The PMIx server of the job's parent has ended.")
+        elif self._host:
+            self._host.send(pmix.AddJob(_namespace(part)))
+
+    def remove(self, part: "Part") -> None:
+        for number, (job, cancel) in list(self._forwarded.items()):
+            if job == part.job:
+                cancel()
+                self._answer(number, refusal=Refusal.of(DisconnectedError("The job has ended.")))
+        for number, call in list(self._fetches.items()):
+            if call.job == part.job:
+                self._fetches.pop(number).refuse(NotFoundError("The rank's job has ended."))
+        if self._host and not self._gone.is_set():
+            self._host.send(pmix.DropJob(part.launch.name))
+            if len(self._parts) == 1:
+                self._host.expect_end()
+
+    # From other daemons.
+
+    def fetch(self, request: pmix.FetchData, call: Incoming) -> None:
+        number = next(self._numbers)
+        self._fetches[number] = call
+        self._when_serving(lambda: self._host and self._host.send(Call(number, request)))
+
+    # The host's life.
+
+    def _start(self) -> None:
+        parts = list(self._parts.values())
+        shepherds = [part.shepherd.pid for part in parts if part.shepherd]
+        library = find_library(shepherds, parts[0].launch.spec.pmix_library)
+        self._library = library.path
+        self._host = HostProcess(library, self._receive, self._host_ended)
+        self._daemon.on_leave.append(self._gone.wait)
+        jobs = list(map(_namespace, parts))
+        self._host.send(pmix.Serve(library.path, self._daemon.name, self._folder, jobs))
+
+    def _when_serving(self, action: Callable[[], object]) -> None:
+        if self._serving:
+            action()
+        else:
+            self._early.append(action)
+
+    def _host_ended(self, how: str) -> None:
+        litter.remove(self._folder)
+        self._gone.set()
+        self._daemon.on_leave.remove(self._gone.wait)
+        if self._serving:
+            self._fail(f"The PMIx server, which ran {self._library}, was lost. {how}")
+        else:
+            self._fail(f"The PMIx server cannot run {self._library}. {how}", _REMEDY)
+
+    def _fail(self, cause: str, remedy: str = "") -> None:
+        for part in self._parts.values():
+            if not part.ended:
+                part.fail("node", REFUSED, None, cause.rstrip(), remedy)
+
+    # From the host.
+
+    def _receive(self, message: Record) -> None:
+        match message:
+            case pmix.Serving():
+                self._serving = True
+                while self._early:
+                    self._early.pop(0)()
+            case Reply(number, value, refusal) if call := self._fetches.pop(number, None):
+                if refusal:
+                    call.refuse(refusal.error())
+                else:
+                    call.reply(value)
+            case Call(_, pmix.FetchData() as request):
+                self._forward(message, request.node)
+            case Call(_, _, int(job)) if job in self._parts:
+                self._serve(self._parts[job], message)
+            case Call(number):
+                self._answer(number, refusal=Refusal.of(DisconnectedError("The job has ended.")))
+
+    def _serve(self, part: "Part", call: Call) -> None:
+        match call.request, call.rank:
+            case pmix.Connected(), int(rank):
+                part.connected = part.ranks[rank].in_mpi = True
+                part.collectives.announce("MPI_Init", rank)
+            case pmix.Finalized(), int(rank):
+                part.ranks[rank].in_mpi = False
+                self._answer(call.id)
+            case pmix.Abort(status, message), int(rank):
+                part.abort(rank, status, message)
+                self._answer(call.id)
+            case pmix.Log(text), int(rank):
+                self._log(part, rank, text)
+                self._answer(call.id)
+            case pmix.Fence(data), _:
+                part.collectives.enter_all("an MPI barrier", data, partial(self._fenced, call.id))
+            case _:
+                self._forward(call, HEAD)
+
+    def _forward(self, call: Call, target: str) -> None:
+        def on_reply(reply: Reply) -> None:
+            part = self._parts.get(call.job or 0)
+            if reply.refusal and isinstance(call.request, Spawn) and part:  # PMIx has only a code.
+                self._log(part, call.rank or 0, f"pyrun: cannot spawn. {reply.refusal.error()}")
+            self._answer(call.id, reply.value, reply.refusal)
+
+        start = self._daemon.exchange.start
+        cancel = start(target, call.request, on_reply, job=call.job, rank=call.rank)
+        self._forwarded[call.id] = call.job or 0, cancel
+
+    def _fenced(self, number: int, data: bytes) -> None:
+        self._answer(number, pmix.Data(data))
+
+    def _log(self, part: "Part", rank: int, text: str) -> None:
+        if text not in self._logged:
+            if len(self._logged) < _MAX_REMEMBERED:
+                self._logged.add(text)
+            part.say(rank, text.removesuffix("\n").encode("utf-8", "surrogateescape") + b"\n")
+
+    def _answer(
+        self, number: int, value: Record | None = None, refusal: Refusal | None = None
+    ) -> None:
+        self._forwarded.pop(number, None)
+        if self._host and number:
+            self._host.send(Reply(number, value, refusal))
+
+
+def _namespace(part: "Part") -> pmix.Namespace:
+    launch = part.launch
+    programs = [(" ".join(app.argv), app.cwd) for app in launch.spec.apps]
+    return pmix.Namespace(
+        launch.name, launch.job, launch.map, launch.universe_size, launch.attempt, programs
+    )
+
+
+def install(daemon: "Daemon") -> None:
+    """Serve other nodes' requests for the data of ranks here."""
+
+    def fetch(request: pmix.FetchData, call: Incoming) -> None:
+        part = daemon.parts.get(call.job or 0)
+        family = family_of(part) if part and part.launch.name == request.proc[0] else None
+        if family is None:
+            raise NotFoundError("The rank's job has ended.")
+        family.server().fetch(request, call)
+
+    daemon.exchange.handle(pmix.FetchData, fetch)
