@@ -1,7 +1,7 @@
 """Lines: calls to a daemon, for code that is written once and used with and without asyncio.
 
 Such code is a class of coroutines that await nothing but a `Line`. On a `BlockingLine` they never
-suspend, so `blocking` makes plain methods of them, with no event loop. api/aio_line.py has the other.
+suspend, so `blocking` makes plain methods of them, with no event loop. See also aio_line.py.
 """
 
 import _thread
@@ -120,7 +120,7 @@ class BlockingLine(Line):
         """The first call does this by itself."""
         if self._pid != os.getpid():
             if self._channel:
-                self._channel.connection.close()  # Only our copy: a shutdown would reach the parent.
+                self._channel.connection.close()  # Only our copy: the parent still uses it.
             self._channel, self._open = None, {}
             self._begin()
         if self._channel is None:

@@ -43,6 +43,10 @@ class Incoming:
     def refuse(self, error: PyrunError) -> None:
         self._answer(Reply(self.id, None, Refusal.of(error), False))
 
+    def pass_on(self, reply: Reply) -> None:
+        """Answer with what another daemon has answered."""
+        self._answer(Reply(self.id, reply.value, reply.refusal, reply.more))
+
     def _answer(self, reply: Reply) -> None:
         if self.open and self.id:
             self.session.send(reply)

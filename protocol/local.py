@@ -11,6 +11,7 @@ import struct
 from pyrun.protocol.errors import AccessError, AlreadyExistsError, UsageError
 
 MAX_NAME = 64
+RANK_SOCKET_VARIABLE = "PYRUN_RANK_SOCKET"  # Holds the name of a rank's "node" socket.
 _CREDENTIALS = struct.Struct("iII")
 
 

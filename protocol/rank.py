@@ -5,7 +5,6 @@ A rank names itself in each call. Its values are opaque: see values.py.
 
 from typing import Literal
 
-from pyrun.protocol.frames import Bulk
 from pyrun.protocol.record import Record
 
 MAX_KEY_LENGTH = 1024
@@ -17,19 +16,24 @@ MAX_GATHERED = 256 << 20  # Of what all ranks bring to one fence or allgather.
 Operation = Literal["barrier", "fence", "allgather"]
 
 
-class Value(Bulk):
+class Value(Record):
     data: bytes
 
 
-class GetMap(Record):
-    """Answered with the job's JobMap."""
+class GetAttributes(Record):
+    """Answered with Attributes."""
+
+
+class Attributes(Record):
+    map: Record  # A JobMap, whose module only those ranks import that ask.
+    parent: int | None
 
 
 class GetTopology(Record):
     """Answered with the node's Topology."""
 
 
-class Put(Bulk):
+class Put(Record):
     key: str
     data: bytes
 
@@ -42,7 +46,7 @@ class Get(Record):
     timeout: float | None
 
 
-class Meet(Bulk):
+class Meet(Record):
     """Answered when all ranks have sent one: for an allgather, with a Value that lists theirs."""
 
     operation: Operation
@@ -50,7 +54,7 @@ class Meet(Bulk):
     data: bytes
 
 
-class Send(Bulk):
+class Send(Record):
     """Answered once the message waits on the node of `target`."""
 
     target: int
@@ -66,7 +70,7 @@ class Receive(Record):
     timeout: float | None
 
 
-class Letter(Bulk):
+class Letter(Record):
     serial: int
     source: int
     tag: int

@@ -1,0 +1,108 @@
+"""`pyrun.init()`: finds out what started this process, and connects it to its node daemon."""
+
+import _thread
+import os
+import socket
+from collections.abc import Mapping
+
+from pyrun.line import BlockingLine
+from pyrun.protocol import local
+from pyrun.protocol.channel import Channel
+from pyrun.protocol.errors import DisconnectedError, UsageError
+from pyrun.rank import Rank
+
+DAEMON = "the node daemon"
+
+# The variables in which other launchers tell a rank the size of its job.
+_OTHER_LAUNCHERS = {
+    "OMPI_COMM_WORLD_SIZE": "Open MPI's mpirun",
+    "PMI_SIZE": "mpiexec or srun",
+    "MV2_COMM_WORLD_SIZE": "MVAPICH's launcher",
+    "PALS_LOCAL_SIZE": "PALS",
+    "FLUX_JOB_SIZE": "Flux",
+    "SLURM_STEP_NUM_TASKS": "srun",
+    "WORLD_SIZE": "torchrun",
+}
+_ALONE = {"PYRUN_RANK": "0", "PYRUN_SIZE": "1", "PYRUN_LOCAL_RANK": "0", "PYRUN_LOCAL_SIZE": "1"}
+# Under pyrun the others may be left over from a launcher outside it; these it always clears.
+_CLEARED_BY_PYRUN = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+_me: Rank | None = None
+_joining = _thread.allocate_lock()
+
+
+def init() -> Rank:
+    """This process's handle on its job; every call returns the same one.
+
+    A process that no launcher started is a world of one.
+    """
+    global _me
+    with _joining:
+        if _me is None:
+            environ = identity()
+            line = BlockingLine(lambda: Channel(connect(environ), DAEMON), *caller(environ))
+            if not is_alone(environ):
+                line.connect()
+            _me = Rank(line, environ)
+        return _me
+
+
+def identity() -> dict[str, str]:
+    """The variables that say who this rank is."""
+    environ = dict(os.environ)
+    if is_alone(environ):
+        _refuse_other_launchers(environ, tuple(_OTHER_LAUNCHERS), "1")
+        if environ.get("PYRUN_SIZE", "1") != "1":
+            raise _missing(local.RANK_SOCKET_VARIABLE)
+        from pyrun.alone import JOB, node_name
+
+        return _ALONE | {"PYRUN_JOB": str(JOB), "PYRUN_APPNUM": "0", "PYRUN_NODE": node_name()}
+    for name in (*_ALONE, "PYRUN_JOB", "PYRUN_APPNUM"):
+        if not environ.get(name, "").isdecimal():
+            raise _missing(name)
+    if "PYRUN_NODE" not in environ:
+        raise _missing("PYRUN_NODE")
+    _refuse_other_launchers(environ, _CLEARED_BY_PYRUN, environ["PYRUN_SIZE"])
+    return environ
+
+
+def is_alone(environ: Mapping[str, str]) -> bool:
+    return local.RANK_SOCKET_VARIABLE not in environ
+
+
+def caller(environ: Mapping[str, str]) -> tuple[int, int]:
+    return int(environ["PYRUN_JOB"]), int(environ["PYRUN_RANK"])
+
+
+def connect(environ: Mapping[str, str]) -> socket.socket:
+    if is_alone(environ):
+        from pyrun.alone import socket_name
+
+        name = socket_name()
+    else:
+        name = environ[local.RANK_SOCKET_VARIABLE]
+    connection = local.connect("node", name)
+    if connection is None:
+        raise DisconnectedError(
+            f"Rank {environ['PYRUN_RANK']} cannot reach its node daemon: the job is over, or this "
+            "process runs as another user or in another network namespace.",
+            "Give a container the host's network; outside a job, unset the PYRUN_ variables.",
+        )
+    return connection
+
+
+def _refuse_other_launchers(environ: Mapping[str, str], names: tuple[str, ...], size: str) -> None:
+    for name in names:
+        if environ.get(name, size) != size:
+            raise UsageError(
+                f"This process seems to have been started by {_OTHER_LAUNCHERS[name]} "
+                f"({name} is {environ[name]:.20}), whose ranks pyrun.init() cannot connect.",
+                "Start the program with pyrun, which takes the same flags as mpirun.",
+            )
+
+
+def _missing(name: str) -> UsageError:
+    return UsageError(
+        f"This process has some of the variables of a pyrun rank, but no valid {name}.",
+        "Have whatever wraps the program pass on all the PYRUN_ variables unchanged.",
+    )

@@ -1,0 +1,61 @@
+"""What every job gets of the rank API: the name of a socket. The rest loads when it is used."""
+
+import asyncio
+import os
+from typing import TYPE_CHECKING
+
+from pyrun.protocol import local
+
+if TYPE_CHECKING:
+    from pyrun.orted.node.daemon import Daemon
+    from pyrun.orted.node.part import LocalRank, Part
+    from pyrun.orted.node.rank_api.server import Server
+
+
+class Door:
+    """One daemon's socket for the ranks of all its jobs."""
+
+    def __init__(self, daemon: "Daemon") -> None:
+        self.name = os.urandom(12).hex()
+        self.server: Server | None = None
+        self._daemon = daemon
+        self._listener = local.listen("node", self.name)
+        asyncio.get_running_loop().add_reader(self._listener, self.open)
+
+    def open(self) -> None:
+        from pyrun.orted.node.rank_api.server import Server
+
+        if self.server is None:
+            asyncio.get_running_loop().remove_reader(self._listener)
+            self.server = Server(self._daemon, self._listener)
+
+
+_doors: dict["Daemon", Door] = {}
+
+
+def _door_of(daemon: "Daemon") -> Door:
+    if daemon not in _doors:
+        _doors[daemon] = Door(daemon)
+    return _doors[daemon]
+
+
+def install(daemon: "Daemon") -> None:
+    """Another daemon calls about a rank here, before any of them has connected."""
+    _door_of(daemon).open()
+
+
+class RankApi:
+    def __init__(self, part: "Part") -> None:
+        self._job = part.job
+        self._door = _door_of(part.daemon)
+
+    def attach(self, rank: "LocalRank", variables: dict[str, str], /) -> None:
+        variables[local.RANK_SOCKET_VARIABLE] = self._door.name
+
+    def rank_ended(self, rank: "LocalRank", /) -> None:
+        if self._door.server:
+            self._door.server.rank_ended(self._job, rank.rank)
+
+    def close(self) -> None:
+        if self._door.server:
+            self._door.server.forget(self._job)
