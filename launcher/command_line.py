@@ -1,0 +1,262 @@
+"""The `pyrun` command: a command line and an environment in, an `Invocation` out.
+
+Every start pays for this module, so what only help, completion or a refusal needs is imported then.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from pyrun.launcher.daemon_flags import DAEMON_FLAGS, read_settings
+from pyrun.launcher.environment_flags import (
+    app_variables,
+    inherited_names,
+    job_variables,
+    mca_variables,
+)
+from pyrun.launcher.invocation import DisplayOptions, Invocation
+from pyrun.launcher.job_flags import JOB_FLAGS
+from pyrun.launcher.options import OptionReader, Options, comma_list
+from pyrun.launcher.placement_flags import PLACEMENT_FLAGS, placement_options, read_showing
+from pyrun.launcher.torchrun import apply_torchrun
+from pyrun.mappers.request import read_placement
+from pyrun.protocol.errors import UsageError
+from pyrun.protocol.job import STDIN_ALL, STDIN_NONE, App, JobSpec
+from pyrun.request import absolute, build_app, build_job, initial_environment
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+FLAGS = [*PLACEMENT_FLAGS, *JOB_FLAGS, *DAEMON_FLAGS]
+COMPLETE_VARIABLE = "_PYRUN_COMPLETE"
+
+
+class _PyrunCommand(click.Command):
+    """Its options are the rows of FLAGS, read by the `OptionReader` that is its context's `obj`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.obj = OptionReader(FLAGS)
+        try:
+            ctx.obj.read(args)
+        except UsageError as error:
+            if not ctx.resilient_parsing:
+                raise
+            ctx.meta["error"] = error
+        return []
+
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from pyrun.launcher.help import write_help
+
+        write_help(formatter, FLAGS)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        from pyrun.launcher.help import completions
+
+        return completions(ctx.obj, ctx.meta.get("error"), incomplete)
+
+
+command = _PyrunCommand("pyrun", add_help_option=False)
+
+
+def parse(argv: Sequence[str], environ: Mapping[str, str] | None = None) -> Invocation:
+    """What the words after `pyrun` ask for. `environ` is by default what this process was given.
+
+    Raises UsageError, or SystemExit after printing help, the version or completions.
+    """
+    if environ is None:
+        environ = initial_environment()
+    if instruction := environ.get(COMPLETE_VARIABLE):
+        from click.shell_completion import shell_complete
+
+        raise SystemExit(shell_complete(command, {}, "pyrun", COMPLETE_VARIABLE, instruction))
+    context = command.make_context("pyrun", list(argv), max_content_width=100)
+    reader: OptionReader = context.obj
+    if reader.options.get("help") or reader.options.get("version"):
+        from pyrun.launcher.help import VERSION
+
+        click.echo(context.get_help() if reader.options.get("help") else VERSION)
+        raise SystemExit(0)
+
+    _read_programs(reader)
+    _read_output_words(reader)
+    typed = dict(reader.spelled)
+    reader.read_variables(environ)
+    _read_other_launchers_variables(reader, {**environ, **mca_variables(reader.options)})
+    return _invocation(reader, typed, environ)
+
+
+def _read_programs(reader: OptionReader) -> None:
+    """See that every section has its program, from the command line or an application file."""
+    sections = reader.sections
+    if path := reader.options.get("app"):
+        from pyrun.launcher.appfile import read_app_file
+
+        if len(sections) > 1 or sections[0].argv:
+            raise UsageError(
+                f"{reader.spelled['app']} names the programs, but so does the command line.",
+                f"Put all the programs in {path}, or none.",
+            )
+        read_app_file(path, reader)
+    elif len(sections) == 1 and not sections[0].argv:
+        raise UsageError("There is no program to run.", "Try: pyrun -n 2 PROGRAM, or see --help.")
+    elif not all(section.argv for section in sections):
+        raise UsageError(
+            "A ':' separates programs, but one side of it has none.",
+            "Write it as in: pyrun -n 1 ./first : -n 2 ./second",
+        )
+
+
+def _read_output_words(reader: OptionReader) -> None:
+    """Turn Open MPI 5's --output tag,dir=logs into the flags that it stands for."""
+    flags = {"tag": "--tag-output", "rank": "--label", "timestamp": "--timestamp-output"}
+    for item in comma_list(reader.options.get("output", ())):
+        word, _, directory = item.partition("=")
+        if word.lower() in ("dir", "directory") and directory:
+            reader.read_flag("--output-dir", directory)
+        elif item.lower() in flags:
+            reader.read_flag(flags[item.lower()])
+        else:
+            raise UsageError(
+                f"--output cannot be {item!r}.",
+                "Give tag, rank, timestamp or dir=DIR. For all output in one file, use > FILE.",
+            )
+
+
+def _read_other_launchers_variables(reader: OptionReader, environ: Mapping[str, str]) -> None:
+    apply_torchrun(reader, environ)
+    if environ.get("MPIEXEC_TIMEOUT") not in (None, "-1"):
+        reader.default("--timeout", "MPIEXEC_TIMEOUT", environ["MPIEXEC_TIMEOUT"])
+    if environ.get("OMPI_MCA_orte_abort_on_non_zero_status", "").lower() in ("0", "false"):
+        reader.default("--keep-going", "OMPI_MCA_orte_abort_on_non_zero_status", "yes")
+
+
+def _invocation(
+    reader: OptionReader, typed: Mapping[str, str], environ: Mapping[str, str]
+) -> Invocation:
+    options = reader.options
+    universe = options.get("universe") or None
+    if universe:
+        _refuse_daemon_flags(typed, reader.spelled["universe"])
+    steering = {**environ, **mca_variables(options)}
+    settings = read_settings(options, steering)
+    display = _display(options, typed)
+    placing = placement_options(options, [section.options for section in reader.sections])
+    spec = build_job(
+        _apps(reader, environ, steering, settings.remote_python),
+        read_placement(*placing, steering, in_universe=bool(universe)),
+        environ,
+        terminal=_terminal(),
+        stdin=_stdin(options.get("stdin", "0"), reader.spelled.get("stdin", "")),
+        timeout=options.get("timeout") or None,
+        stall_timeout=options.get("stall_timeout") or None,
+        grace=options.get("grace", JobSpec.grace),
+        keep_going=options.get("keep_going", False),
+        max_restarts=options.get("max_restarts", 0),
+        no_env=comma_list(options.get("no_env", ())),
+        master_addr=options.get("master_addr") or None,
+        master_port=options.get("master_port"),
+        pmix_library=options.get("pmix_library"),
+        name_server=options.get("name_server", "").removeprefix("file:"),
+        preload=comma_list(options.get("preload", ())),
+        ship=options.get("ship", ()),
+        name=options.get("name", ""),
+        want_map=display.dry_run
+        or display.display_map
+        or display.report_bindings
+        or display.display_allocation
+        or display.collate,
+        want_ranks=display.report is not None,
+        want_steps=display.verbose,
+        dry_run=display.dry_run,
+    )
+    return Invocation(spec, settings, universe, display, options.get("check", False))
+
+
+def _refuse_daemon_flags(typed: Mapping[str, str], joined_by: str) -> None:
+    # Variables are not refused: they describe the site, and hold for whatever is started there.
+    if names := [typed[flag.key] for flag in DAEMON_FLAGS if flag.key in typed]:
+        raise UsageError(
+            f"{', '.join(names)} would say how to start daemons, but {joined_by} joins ones "
+            "that are running.",
+            f"Give {'it' if len(names) == 1 else 'them'} to 'pyorted start' instead.",
+        )
+
+
+def _apps(
+    reader: OptionReader,
+    environ: Mapping[str, str],
+    steering: Mapping[str, str],
+    python: list[str] | None,
+) -> list[App]:
+    shared = job_variables(reader.options, reader.sections[0].options, steering)
+    apps = []
+    for section in reader.sections:
+        own = section.options
+        if "module" in own and "no_python" in own:
+            raise UsageError("-m and --no-python contradict each other.", "Give only one of them.")
+        directory = absolute(own["wdir"], environ) if "wdir" in own else None
+        moved = {"PWD": directory} if directory and "PWD" in environ else {}
+        apps.append(
+            build_app(
+                section.argv,
+                environ,
+                cwd=directory,
+                env={**moved, **shared, **app_variables(own, environ)},
+                inherit=inherited_names(reader.options, own),
+                module="module" in own,
+                as_is="no_python" in own,
+                python=python,
+            )
+        )
+    return apps
+
+
+def _display(options: Options, typed: Mapping[str, str]) -> DisplayOptions:
+    styles = [key for key in ("tag_output", "label") if options.get(key)]
+    styles = [key for key in styles if key in typed] or styles
+    if len(styles) > 1:
+        raise UsageError("--tag-output and --label are two styles of prefix.", "Choose one.")
+    return DisplayOptions(
+        prefix=("label" if styles == ["label"] else "tag") if styles else None,
+        timestamp=options.get("timestamp_output", False),
+        output_dir=options.get("output_dir"),
+        collate=options.get("collate", False),
+        output_ranks=_rank_ranges(options["output_ranks"]) if "output_ranks" in options else None,
+        report=options.get("report"),
+        verbose=options.get("verbose", False),
+        **read_showing(options),
+    )
+
+
+def _rank_ranges(text: str) -> list[range]:
+    spans = []
+    for item in text.split(","):
+        low, dash, high = item.partition("-")
+        try:
+            span = range(int(low), int(high if dash else low) + 1)
+        except ValueError:
+            span = range(0)
+        if not span:
+            raise UsageError(
+                f"--output-ranks cannot be {text!r}.", "Give ranks and ranges, such as 0,4-7."
+            )
+        spans.append(span)
+    return spans
+
+
+def _stdin(text: str, name: str) -> int:
+    if text.isascii() and text.isdigit() and len(text) < 10:
+        return int(text)
+    if text.lower() not in ("all", "none"):
+        raise UsageError(f"{name} cannot be {text!r}.", "Give a rank's number, all or none.")
+    return STDIN_ALL if text.lower() == "all" else STDIN_NONE
+
+
+def _terminal() -> tuple[int, int] | None:
+    try:
+        columns, rows = os.get_terminal_size(1)
+    except OSError:
+        return None
+    return rows, columns
