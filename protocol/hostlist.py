@@ -5,6 +5,7 @@ here, so nothing is sorted or dropped: `expand(fold(names)) == names`.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import groupby, product
 
 from pyrun.protocol.errors import LimitError, UsageError
@@ -15,6 +16,9 @@ MAX_NUMBERS = 1 << 24
 
 _DIGITS = "0123456789"
 _MAX_DIGITS = 18
+_MAX_INNER = 4
+_SAMPLE = 32
+_WORTH_FOLDING = 8
 
 _Range = tuple[int, int, int]  # First, last, and the width that both are padded to.
 
@@ -114,12 +118,19 @@ def fold(names: Iterable[str]) -> str:
     items = list(names)
     if len(items) == 1:
         return items[0]
+    few = len(items) < _WORTH_FOLDING
     items = _fold_number(items, _trailing_number)
     plain = ",".join(items)
-    if len(items) <= 3:
+    if few:
         return plain
-    for position in range(4):
-        items = _fold_number(items, lambda item: _inner_number(item, position))  # noqa: B023
+    position = 0
+    while position < _MAX_INNER and len(items) > 1:
+        cut = partial(_inner_number, position=position)
+        sample = items[:_SAMPLE]  # Spares a long list that does not fold a pass for each number.
+        if len(_fold_number(sample, cut)) < len(sample):
+            items, position = _fold_number(items, cut), 0
+        else:
+            position += 1
     deep = ",".join(items)
     return deep if 2 * len(deep) <= len(plain) else plain
 

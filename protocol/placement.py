@@ -61,6 +61,7 @@ class Policy(Record):
 
     map_by: str | None = None  # slot, node, a level, seq, rankfile, pe-list or a plug-in's word.
     per_object: int | None = None  # The N of ppr:N:X, with X (node or a level) in `map_by`.
+    per_device: str | None = None  # In place of N, for a node: one a "cpu" or "gpu", or "auto".
     span: bool = False
     cpus_per_rank: int | None = None  # PE=n.
     thread_cpus: bool = False  # A CPU is a hardware thread, not a core.
@@ -70,7 +71,6 @@ class Policy(Record):
     rank_by: str | None = None  # slot, node, fill, span, or round (the objects of `rank_level`).
     rank_level: str | None = None  # None: the mapping level.
     bind_to: str | None = None  # A level, or none.
-    bind_width: int = 1  # Objects for each rank, as in Hydra's core:4.
     overload: bool = False
     openmpi_defaults: bool = False
     mapper: str | None = None  # The component that the user forced.
@@ -78,7 +78,7 @@ class Policy(Record):
 
 class Placement(Record):
     apps: list[AppPlacement] = [AppPlacement()]
-    granted: HostList | None = None  # The allocation or default host file, if an app uses it all.
+    granted: HostList | None = None  # The allocation, or the part of it that the apps name.
     policy: Policy = Policy()
     nnodes: int | None = None  # Use just this many hosts, the first.
     rank_entries: list[RankEntry] = []

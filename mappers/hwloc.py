@@ -1,0 +1,105 @@
+"""Topologies through pyhwloc. Importing it takes 80 ms, so only a map that needs one pays."""
+
+import os
+import re
+from collections.abc import Collection
+from math import prod
+from typing import Any
+
+import pyhwloc
+from pyhwloc.hwobject import ObjType
+from pyhwloc.topology import TopologyFlags, TypeFilter
+
+from pyrun.mappers.sysfs import is_compute_gpu
+from pyrun.mappers.textfile import read_text
+from pyrun.protocol.errors import LimitError, UsageError
+from pyrun.protocol.hostlist import excerpt
+from pyrun.protocol.topology import Gpu, Objects, Topology
+
+MAX_THREADS = 8192  # Linux's own limit.
+
+_TYPES = {
+    "package": ObjType.PACKAGE,
+    "numa": ObjType.NUMANODE,
+    "l3cache": ObjType.L3CACHE,
+    "l2cache": ObjType.L2CACHE,
+    "l1cache": ObjType.L1CACHE,
+    "core": ObjType.CORE,
+    "hwthread": ObjType.PU,
+}
+_COMPUTE_DEVICES = ("cuda", "nvml", "rsmi")
+
+
+def read_machine(allowed: Collection[int]) -> Topology:
+    # hwloc would otherwise hop from CPU to CPU to ask each one, moving the daemon as it goes.
+    handle = pyhwloc.Topology.from_this_system().set_flags(TopologyFlags.DONT_CHANGE_BINDING)
+    with handle.set_io_types_filter(TypeFilter.KEEP_IMPORTANT) as machine:
+        # With HWLOC_XMLFILE or HWLOC_SYNTHETIC it is another machine, and our mask says nothing.
+        return _convert(machine, allowed if machine.is_this_system else None)
+
+
+def read_source(source: str) -> Topology:
+    is_file = os.path.exists(source) or "/" in source or source.lower().endswith(".xml")
+    text = read_text(source, "topology file") if is_file else _checked_size(source)
+    try:
+        load = pyhwloc.Topology.from_xml_buffer if is_file else pyhwloc.Topology.from_synthetic
+        with load(text.lstrip()).set_io_types_filter(TypeFilter.KEEP_IMPORTANT) as machine:
+            return _convert(machine, None)
+    except (OSError, ValueError, RuntimeError):
+        if is_file:
+            raise UsageError(
+                f"{source!r} is not a topology in hwloc's XML.",
+                "Write one with `lstopo FILE.xml` on the node.",
+            ) from None
+        raise UsageError(
+            f"--topology {excerpt(source)} is neither a file nor a synthetic description.",
+            "Name an XML file from lstopo, or describe the node like 'package:2 core:8 pu:2'.",
+        ) from None
+
+
+def _checked_size(description: str) -> str:
+    """hwloc would go on building whatever it is told to, until the memory is gone."""
+    levels = re.sub(r"\([^()]*\)|\[[^\[\]]*\]", " ", description)
+    arities = re.findall(r"(?<![A-Za-z0-9])(0[xX][0-9a-fA-F]+|[0-9]+)", levels)
+    numbers = (int(n[:18], 16 if n[:2].lower() == "0x" else 10) for n in arities[:128])
+    if prod(max(1, number) for number in numbers) > MAX_THREADS:
+        raise LimitError(
+            f"--topology {excerpt(description)} has more than {MAX_THREADS:,} hardware threads.",
+            "Describe one node.",
+        )
+    return description
+
+
+def _convert(machine: Any, allowed: Collection[int] | None) -> Topology:
+    def cpus_of(thing: Any) -> tuple[int, ...]:
+        return tuple(cpu for cpu in thing.cpuset if allowed is None or cpu in allowed)
+
+    def objects(kind: Any) -> Objects:
+        # Memory without CPUs of its own (HBM, CXL) repeats the CPUs of the node beside it.
+        return tuple(dict.fromkeys(filter(None, map(cpus_of, machine.iter_objs_by_type(kind)))))
+
+    levels = {level: objects(kind) for level, kind in _TYPES.items()}
+    levels["core"] = levels["core"] or levels["hwthread"]
+    if not levels["hwthread"]:
+        raise ValueError("a topology without CPUs")
+    gpus = [Gpu(str(i), cpus_of(_attached_to(each))) for i, each in enumerate(_gpus(machine))]
+    return Topology(gpus=tuple(gpus), **levels)
+
+
+def _gpus(machine: Any) -> list[Any]:
+    """In the order of their PCI addresses, as nvidia-smi and rocm-smi number them."""
+    devices = [
+        device
+        for device in machine.iter_pci_devices()
+        if is_compute_gpu(device.vendor_id, device.attr.class_id)
+        or any(
+            (child.name or "").startswith(_COMPUTE_DEVICES) for child in device.iter_io_children()
+        )
+    ]
+    return sorted(devices, key=lambda d: (d.attr.domain, d.attr.bus, d.attr.dev, d.attr.func))
+
+
+def _attached_to(device: Any) -> Any:
+    while device.is_io():
+        device = device.parent
+    return device

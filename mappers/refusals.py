@@ -1,0 +1,76 @@
+"""Why an app does not fit: the numbers that clash, and the flag that would help."""
+
+from pyrun.mappers.hosts import brief, counted
+from pyrun.mappers.mapper import AppRequest
+from pyrun.mappers.slots import Room
+from pyrun.protocol.errors import MappingError
+
+
+def does_not_fit(app: AppRequest, count: int, rooms: list[Room], placed: int) -> MappingError:
+    """The refusal for `count` ranks that should go to `rooms`, where only `placed` can."""
+    placement = app.placement
+    asked = f"{counted(count, 'rank')} {'was' if count == 1 else 'were'} asked for"
+    if len(placement.apps) > 1:
+        asked += f" in app {app.index}"
+    hosts = brief(room.name for room in rooms)
+    shared = any(room.node.offer.used_slots or any(room.node.history) for room in rooms)
+    left = " left" if shared else ""
+    fewer = f"Use -n {placed}" if placed and count == app.count else "Ask for fewer ranks"
+    slots = sum(room.slot_limit for room in rooms)
+    if slots < count or all(room.limit == room.slot_limit for room in rooms):
+        return _too_few_slots(app, asked, f"{left} on {hosts}", min(slots, count), placed, fewer)
+    per_rank = placement.gpus_per_rank
+    if per_rank and any(room.limit == room.gpu_limit(per_rank) < room.slot_limit for room in rooms):
+        gpus = sum(room.node.gpus - len(room.node.offer.used_gpus) for room in rooms)
+        return MappingError(
+            f"{asked} with {counted(per_rank, 'GPU')} each, but there is room for {placed:,}"
+            f"{left} on {hosts}, with {counted(gpus, 'GPU')} in all.",
+            f"{fewer}, lower --gpus-per-rank, or add hosts."
+            if gpus
+            else "Leave out --gpus-per-rank, or list the devices in CUDA_VISIBLE_DEVICES.",
+        )
+    return _too_few_cpus(app, asked, rooms, f"{placed:,}{left} on {hosts}", fewer)
+
+
+def _too_few_slots(
+    app: AppRequest, asked: str, where: str, slots: int, placed: int, fewer: str
+) -> MappingError:
+    hosts = app.placement.apps[app.index].hosts or app.placement.granted
+    source = f" (from {hosts.origin})" if hosts and hosts.origin else ""
+    if app.rules.policy.oversubscribe:
+        return MappingError(
+            f"{asked}, but max_slots allows {placed:,}{where}{source}.",
+            f"{fewer}, add hosts, or raise max_slots.",
+        )
+    if slots > placed and app.rules.policy.per_object:
+        problem = f"the pattern gets only {placed:,} into the slots"
+    else:
+        problem = f"there {'is' if slots == 1 else 'are'} {counted(slots, 'slot')}"
+    return MappingError(
+        f"{asked}, but {problem}{where}{source}.", f"{fewer}, add hosts, or pass --oversubscribe."
+    )
+
+
+def _too_few_cpus(
+    app: AppRequest, asked: str, rooms: list[Room], room_for: str, fewer: str
+) -> MappingError:
+    rules = app.rules
+    share = "let ranks share CPUs with --bind-to "
+    share += f"{rules.policy.bind_to or rules.cpu}:overload-allowed"
+    if rules.map_by == "pe-list":
+        return MappingError(
+            f"{asked}, but the list has {counted(len(rules.policy.cpu_list), 'CPU')}, "
+            f"which makes room for {room_for}.",
+            f"{fewer}, list more CPUs, or {share}.",
+        )
+    cpus = sum(room.node.hardware.cpu_count for room in rooms if room.node.hardware)
+    within = f" within one {rules.home or 'package'}" if rules.width > 1 else ""
+    if rules.width > 1:
+        remedy = f"{fewer}, or give each fewer CPUs."
+    else:
+        remedy = f"{fewer}, pass --bind-to none, or {share}."
+    return MappingError(
+        f"{asked}, each bound and using up {counted(rules.width, rules.cpu)}{within}, but there "
+        f"is room for {room_for}, with {counted(cpus, rules.cpu)} in all.",
+        remedy,
+    )

@@ -1,0 +1,84 @@
+"""This machine's topology from /sys, for where pyhwloc cannot be installed."""
+
+import os
+from collections.abc import Collection
+
+from pyrun.protocol.hostlist import expand_numbers
+from pyrun.protocol.topology import LEVELS, Gpu, Topology
+
+_Group = frozenset[int]
+_GPU_VENDORS = (0x10DE, 0x1002)  # NVIDIA and AMD.
+_GPU_CLASSES = (0x0300, 0x0302, 0x0380, 0x1200)  # VGA, 3D, other display, accelerator.
+
+
+def is_compute_gpu(vendor: int, pci_class: int) -> bool:
+    """Whether CUDA or ROCm would count a PCI device. A server's own VGA chip is not one."""
+    return vendor in _GPU_VENDORS and pci_class in _GPU_CLASSES
+
+
+def read_machine(allowed: Collection[int], root: str = "/sys") -> Topology:
+    groups: dict[str, set[_Group]] = {level: set() for level in LEVELS}
+    for cpu in allowed:
+        for level, group in _groups_of(cpu, f"{root}/devices/system/cpu/cpu{cpu}").items():
+            groups[level].add(group)
+    nodes = f"{root}/devices/system/node"
+    numa = (_cpus(f"{nodes}/{name}/cpulist") for name in _names(nodes, "node"))
+    groups["numa"] = {group for group in numa if group & {*allowed}} or {frozenset(allowed)}
+    groups = {level: {g.intersection(allowed) for g in each} for level, each in groups.items()}
+
+    # hwloc's logical order: from the top of the tree down, siblings go by their first CPU.
+    paths: dict[int, list[int]] = {cpu: [] for cpu in allowed}
+    for group in sorted(set().union(*groups.values()), key=len, reverse=True):
+        first = min(group)
+        for cpu in group:
+            paths[cpu].append(first)
+    levels = {
+        level: tuple(tuple(sorted(group)) for group in sorted(each, key=lambda g: paths[min(g)]))
+        for level, each in groups.items()
+    }
+    return Topology(gpus=_gpus(f"{root}/bus/pci/devices", allowed), **levels)
+
+
+def _groups_of(cpu: int, folder: str) -> dict[str, _Group]:
+    alone = frozenset([cpu])
+    groups = {
+        "package": _cpus(f"{folder}/topology/core_siblings_list"),
+        "core": _cpus(f"{folder}/topology/thread_siblings_list") or alone,
+        "hwthread": alone,
+    }
+    for name in _names(f"{folder}/cache", "index"):
+        cache = f"{folder}/cache/{name}"
+        level = f"l{_read(f'{cache}/level')}cache"
+        if level in LEVELS and _read(f"{cache}/type") != "Instruction":
+            groups[level] = _cpus(f"{cache}/shared_cpu_list")
+    return {level: group for level, group in groups.items() if cpu in group}
+
+
+def _gpus(folder: str, allowed: Collection[int]) -> tuple[Gpu, ...]:
+    gpus: list[Gpu] = []
+    for name in _names(folder, ""):
+        vendor, kind = (int(_read(f"{folder}/{name}/{f}") or "0", 16) for f in ("vendor", "class"))
+        if is_compute_gpu(vendor, kind >> 8):
+            near = _cpus(f"{folder}/{name}/local_cpulist").intersection(allowed)
+            gpus.append(Gpu(str(len(gpus)), tuple(sorted(near))))
+    return tuple(gpus)
+
+
+def _cpus(path: str) -> _Group:
+    return frozenset(expand_numbers(_read(path)))
+
+
+def _read(path: str) -> str:
+    """Containers and virtual machines leave out all kinds of things: those read as empty."""
+    try:
+        with open(path) as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def _names(folder: str, prefix: str) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if name.startswith(prefix))
+    except OSError:
+        return []
