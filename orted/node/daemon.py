@@ -27,7 +27,7 @@ from pyrun.protocol.calls import Call, Routed
 from pyrun.protocol.job import STDIN_ALL, portable
 from pyrun.protocol.link import Link
 from pyrun.protocol.record import Record
-from pyrun.protocol.services import Port, ReservePort
+from pyrun.protocol.services import Port, ReleasePort, ReservePort
 from pyrun.protocol.settings import UniverseSettings
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 # first of them, so that a job pays only for what it uses.
 SERVICES = {
     "pmix": "pyrun.orted.node.pmix.server",
+    "rank": "pyrun.orted.node.rank_api.dialect",
     "survey": "pyrun.orted.node.survey",
 }
 _FAREWELL = 10.0  # Seconds that the daemons below have to leave.
@@ -67,6 +68,7 @@ class Daemon:
         self._beating: asyncio.TimerHandle | None = None
         self._missed = 0
         self.exchange.handle(ReservePort, self._reserve_port)
+        self.exchange.handle(ReleasePort, lambda request, _: self._forget(request.job))
 
     def now(self) -> float:
         return time.time() + self.clock_offset

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from pyrun.orted.node.pmi.dialect import PmiDialect
 from pyrun.orted.node.pmix.dialect import PmixDialect
+from pyrun.orted.node.rank_api.dialect import RankApi
+from pyrun.orted.node.unconnected import UnconnectedWatch
 
 if TYPE_CHECKING:
     from pyrun.orted.node.part import LocalRank, Part
@@ -26,4 +28,4 @@ class Dialect(Protocol):
         """The job is over on every node, or the daemon has given it up."""
 
 
-DIALECTS: list[Callable[["Part"], Dialect]] = [PmiDialect, PmixDialect]
+DIALECTS: list[Callable[["Part"], Dialect]] = [PmiDialect, PmixDialect, RankApi, UnconnectedWatch]
