@@ -4,6 +4,8 @@ Words are quoted as in a shell. A word that starts with # begins a comment, and 
 end of a line continues it.
 """
 
+import codecs
+import os
 import shlex
 from collections.abc import Iterator
 
@@ -20,7 +22,7 @@ def read_app_file(path: str, reader: OptionReader) -> None:
     if b"\0" in data:
         raise UsageError(f"The application file {path} is not plain text.", "Save it as UTF-8.")
     first: Section | None = reader.sections[0]
-    for number, line in _lines(data.decode("utf-8-sig", "surrogateescape")):
+    for number, line in _lines(os.fsdecode(data.removeprefix(codecs.BOM_UTF8))):
         try:
             words = _words(line)
             if words[-1:] == [":"]:  # Hydra's files may keep the command line's separators.

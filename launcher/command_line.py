@@ -1,13 +1,11 @@
 """The `pyrun` command: a command line and an environment in, an `Invocation` out.
 
 Every start pays for this module, so what only help, completion or a refusal needs is imported then.
+That includes click, which takes longer to import than a resident universe takes to run a job.
 """
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
-
-import click
 
 from pyrun.launcher.daemon_flags import DAEMON_FLAGS, read_settings
 from pyrun.launcher.environment_flags import (
@@ -26,38 +24,8 @@ from pyrun.protocol.errors import UsageError
 from pyrun.protocol.job import STDIN_ALL, STDIN_NONE, App, JobSpec
 from pyrun.request import absolute, build_app, build_job, initial_environment
 
-if TYPE_CHECKING:
-    from click.shell_completion import CompletionItem
-
 FLAGS = [*PLACEMENT_FLAGS, *JOB_FLAGS, *DAEMON_FLAGS]
 COMPLETE_VARIABLE = "_PYRUN_COMPLETE"
-
-
-class _PyrunCommand(click.Command):
-    """Its options are the rows of FLAGS, read by the `OptionReader` that is its context's `obj`."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.obj = OptionReader(FLAGS)
-        try:
-            ctx.obj.read(args)
-        except UsageError as error:
-            if not ctx.resilient_parsing:
-                raise
-            ctx.meta["error"] = error
-        return []
-
-    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        from pyrun.launcher.help import write_help
-
-        write_help(formatter, FLAGS)
-
-    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
-        from pyrun.launcher.help import completions
-
-        return completions(ctx.obj, ctx.meta.get("error"), incomplete)
-
-
-command = _PyrunCommand("pyrun", add_help_option=False)
 
 
 def parse(argv: Sequence[str], environ: Mapping[str, str] | None = None) -> Invocation:
@@ -68,16 +36,15 @@ def parse(argv: Sequence[str], environ: Mapping[str, str] | None = None) -> Invo
     if environ is None:
         environ = initial_environment()
     if instruction := environ.get(COMPLETE_VARIABLE):
-        from click.shell_completion import shell_complete
+        from pyrun.launcher.help import FlagCommand
 
-        raise SystemExit(shell_complete(command, {}, "pyrun", COMPLETE_VARIABLE, instruction))
-    context = command.make_context("pyrun", list(argv), max_content_width=100)
-    reader: OptionReader = context.obj
+        raise SystemExit(FlagCommand(FLAGS).complete(COMPLETE_VARIABLE, instruction))
+    reader = OptionReader(FLAGS)
+    reader.read(argv)
     if reader.options.get("help") or reader.options.get("version"):
-        from pyrun.launcher.help import VERSION
+        from pyrun.launcher.help import FlagCommand
 
-        click.echo(context.get_help() if reader.options.get("help") else VERSION)
-        raise SystemExit(0)
+        FlagCommand(FLAGS).main(argv, "pyrun", max_content_width=100)
 
     _read_programs(reader)
     _read_output_words(reader)

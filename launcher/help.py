@@ -6,7 +6,7 @@
 from collections.abc import Iterator, Sequence
 
 import click
-from click.shell_completion import CompletionItem
+from click.shell_completion import CompletionItem, shell_complete
 
 from pyrun.launcher.flags import TOPICS, Flag
 from pyrun.launcher.options import MissingValue, OptionReader
@@ -40,10 +40,42 @@ _STATUSES = [
     ("125", "pyrun refused the request, or failed."),
     ("126, 127", "The program cannot be executed, or was not found."),
 ]
+_UNBREAKABLE = "\N{NON-BREAKING HYPHEN}"  # click would wrap a line inside an option's name.
 _COMPLETION = 'eval "$(_PYRUN_COMPLETE=bash_source pyrun)"'
 
 
-def write_help(formatter: click.HelpFormatter, flags: Sequence[Flag]) -> None:
+class FlagCommand(click.Command):
+    """`pyrun` as a click command. Its context's `obj` is the `OptionReader` of its words."""
+
+    def __init__(self, flags: Sequence[Flag]) -> None:
+        super().__init__("pyrun", add_help_option=False)
+        self._flags = flags
+
+    def complete(self, variable: str, instruction: str) -> int:
+        return shell_complete(self, {}, "pyrun", variable, instruction)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.obj = OptionReader(self._flags)
+        try:
+            ctx.obj.read(args)
+        except UsageError as error:  # A line that is being completed.
+            ctx.meta["error"] = error
+        return []
+
+    def invoke(self, ctx: click.Context) -> None:
+        click.echo(ctx.get_help() if ctx.obj.options.get("help") else VERSION)
+
+    def get_help(self, ctx: click.Context) -> str:
+        return super().get_help(ctx).replace(_UNBREAKABLE, "-")
+
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        _write_help(formatter, self._flags)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        return _completions(ctx.obj, ctx.meta.get("error"), incomplete)
+
+
+def _write_help(formatter: click.HelpFormatter, flags: Sequence[Flag]) -> None:
     formatter.write_usage("pyrun", _USAGE, prefix="Usage: ")
     formatter.write_paragraph()
     with formatter.indentation():
@@ -71,7 +103,8 @@ def _help_row(flag: Flag) -> tuple[str, str]:
     others = [other for other in others if len(other) > 2]
     marks = "+" * flag.per_app + "*" * flag.setting
     also = f" Also {', '.join(others)}." if others else ""
-    return " ".join([term, *flag.values, marks]).rstrip(), flag.help + also
+    meaning = (flag.help + also).replace("-", _UNBREAKABLE)
+    return " ".join([term, *flag.values, marks]).rstrip(), meaning
 
 
 def _by_topic(flags: Sequence[Flag]) -> Iterator[tuple[str, list[Flag]]]:
@@ -80,7 +113,7 @@ def _by_topic(flags: Sequence[Flag]) -> Iterator[tuple[str, list[Flag]]]:
             yield topic, members
 
 
-def completions(
+def _completions(
     reader: OptionReader, error: UsageError | None, incomplete: str
 ) -> list[CompletionItem]:
     """What may come next, after the words that `reader` has read, perhaps as far as an error."""

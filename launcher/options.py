@@ -2,13 +2,11 @@
 
 Every name takes one dash or two, and _ for -. Nothing is abbreviated or bundled, and case matters.
 All that follows a program is its own, up to a lone ":". click's parser can do none of this, so
-the words are cut here, and click's types convert the values of the few flags that were given.
+the words are cut here.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-import click
 
 from pyrun.launcher.flags import Flag, Kind
 from pyrun.protocol.errors import UsageError
@@ -131,20 +129,31 @@ def convert(flag: Flag, name: str, text: str) -> Any:
     """The value that `text` stands for; `name` is the flag or variable that it came with."""
     kind = flag.kind
     try:
-        if not flag.values:
-            return click.BOOL(text)
-        if isinstance(kind, tuple):
-            return click.Choice(kind, case_sensitive=False)(text)
+        if not flag.values or isinstance(kind, tuple):
+            return _word(kind, text)
         if kind in ("count", "index"):
-            return click.IntRange(int(kind == "count"), MAX_NUMBER)(text)
+            if not (kind == "count") <= int(text) <= MAX_NUMBER:
+                raise ValueError
+            return int(text)
         if kind == "seconds":
             return _seconds(text)
         if not text and kind != "text":
             raise ValueError
         return text
-    except (click.BadParameter, ValueError):
+    except ValueError:
         wanted = _wanted(kind) if flag.values else "yes or no"
         raise UsageError(f"{name} cannot be {text!r}.", f"Give {wanted}.") from None
+
+
+def _word(kind: Kind, text: str) -> Any:
+    """One of a flag's choices, or a switch's yes or no."""
+    import click
+
+    words = click.Choice(kind, case_sensitive=False) if isinstance(kind, tuple) else click.BOOL
+    try:
+        return words(text)
+    except click.BadParameter:
+        raise ValueError from None
 
 
 def _seconds(text: str) -> float:

@@ -1,5 +1,7 @@
 """Application files, as people save them."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,6 +72,14 @@ def test_options_on_the_command_line_go_before_the_first_line():
 def test_a_fault_is_placed_and_explained(content, words):
     with pytest.raises(UsageError, match=words):
         read(content)
+
+
+def test_bytes_reach_the_program_whatever_the_locale():
+    Path("apps").write_bytes(b"a \xc3\xa9 \xe9\n")
+    code = "from pyrun.launcher.command_line import parse; print(ascii(parse(['--app', 'apps'])))"
+    environ = {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    shown = subprocess.check_output([sys.executable, "-c", code], env=environ, text=True)
+    assert ascii(["a", "é", "\udce9"]) in shown
 
 
 def test_programs_come_from_the_file_or_the_command_line_not_both():
