@@ -176,7 +176,9 @@ def _shipped_files(paths: Iterable[str]) -> list[ShippedFile]:
                 f"The files to ship are larger than {MAX_SHIPPED >> 20} MiB together.",
                 "Put large files on a shared file system.",
             )
-        files[name] = ShippedFile(name, stat.S_IMODE(os.stat(path).st_mode) & 0o777, data)
+        mode = stat.S_IMODE(os.stat(path).st_mode) & 0o777
+        where = os.path.normpath(os.path.join(working_directory(os.environ), path))
+        files[name] = ShippedFile(name, mode, data, portable(where))
     return list(files.values())
 
 

@@ -132,8 +132,7 @@ def _invocation(
         want_map=display.dry_run
         or display.display_map
         or display.report_bindings
-        or display.display_allocation
-        or display.collate,
+        or display.display_allocation,
         want_ranks=display.report is not None,
         want_steps=display.verbose,
         dry_run=display.dry_run,

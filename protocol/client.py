@@ -23,6 +23,9 @@ class Create(Record):
     hosts: list[Host]  # Empty for this machine alone.
     settings: UniverseSettings
     resident: bool = False  # It is meant for many jobs: it outlasts a lost node, which may rejoin.
+    recovering: bool = False  # Its one job will restart, so it outlasts a lost node too.
+    detached: bool = False  # Once ready, it no longer ends when this link closes.
+    contact_file: str | None = None  # Admit nodes and clients from other hosts, and say so here.
     want_steps: bool = False
 
 

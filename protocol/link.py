@@ -15,6 +15,8 @@ from pyrun.protocol.frames import MAX_FRAME, FrameReader, encode
 from pyrun.protocol.hello import Hello, check_hello
 from pyrun.protocol.record import Record
 
+_KEEPALIVE = 15  # Seconds between probes, of which Linux sends 9.
+
 
 def _ignore(_: object) -> None:
     pass
@@ -35,8 +37,11 @@ class Link:
         """Hang up after what was sent has left."""
         raise NotImplementedError
 
+    async def flushed(self) -> None:
+        """Return when a link that was closed has sent all it had."""
+
     def abort(self, reason: str) -> None:
-        """Hang up at once, and tell the owner why."""
+        """Hang up, and tell the owner why."""
         if not self.closed:
             self.close()
             self.on_close(reason)
@@ -62,12 +67,18 @@ class StreamLink(Link, asyncio.Protocol):
         self._reader = FrameReader()
         self._greeted = False
         self._backed_up = False
+        self._lost = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         address = transport.get_extra_info("sockname")
         if isinstance(address, tuple):
             self.local_address = address[0].removeprefix("::ffff:")
+            # Daemons have heartbeats. A client on a host that went silent is noticed by this.
+            connection = transport.get_extra_info("socket")
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+                connection.setsockopt(socket.IPPROTO_TCP, option, _KEEPALIVE)
         self.send(Hello())
 
     def data_received(self, data: bytes) -> None:
@@ -86,6 +97,7 @@ class StreamLink(Link, asyncio.Protocol):
             self.abort(str(error))
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._lost.set()
         if not self.closed:
             self.closed = True
             self.on_close("The connection was closed.")
@@ -110,10 +122,8 @@ class StreamLink(Link, asyncio.Protocol):
             self.closed = True
             self._transport.close()
 
-    def drop(self, reason: str) -> None:
-        """Give up on a peer that takes nothing more, with all that waits to be sent to it."""
-        self.abort(reason)
-        self._transport.abort()
+    async def flushed(self) -> None:
+        await self._lost.wait()
 
 
 async def attach(link: StreamLink, connection: socket.socket) -> None:

@@ -32,3 +32,9 @@ class ReservePort(Record):
 
 class Port(Record):
     number: int
+
+
+class ReleasePort(Record):
+    """For a job that is not launched after all."""
+
+    job: int

@@ -1,0 +1,53 @@
+"""Where the two commands begin. Nothing heavy is imported before the head has been forked."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` imports enum.
+import _socket
+import gc
+import os
+import sys
+
+_JOINING = ("--universe", "-universe")
+
+
+def pyrun() -> None:
+    gc.disable()  # Imports make no garbage.
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # Until there is a job to pass it on to.
+    _fill_standard_descriptors()
+    # A guess, for the command line is not parsed yet: a wrong one costs only time.
+    joining = os.environ.get("PYRUN_UNIVERSE") or any(w.startswith(_JOINING) for w in sys.argv)
+    head = None if joining else fork_head()
+    from pyrun.launcher.run import main
+
+    status = main(sys.argv[1:], head)
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except (OSError, AttributeError):
+            pass
+    os._exit(status)
+
+
+def pyorted() -> None:
+    _fill_standard_descriptors()
+    from pyrun.launcher.pyorted.main import main
+
+    main()
+
+
+def fork_head() -> tuple[int, int]:
+    """The pid and the socket of a new head, whose imports overlap with ours."""
+    ours, theirs = (end.detach() for end in _socket.socketpair())
+    pid = os.fork()
+    if not pid:
+        from pyrun.orted.head.boot import become_head
+
+        become_head(theirs)
+    os.close(theirs)
+    return pid, ours
+
+
+def _fill_standard_descriptors() -> None:
+    """If the caller closed one, the next file that we open must not take its place."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

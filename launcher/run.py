@@ -1,0 +1,83 @@
+"""The `pyrun` command from its command line to its exit status."""
+
+import gc
+import os
+import signal
+import socket
+
+from pyrun.launcher.command_line import parse
+from pyrun.launcher.invocation import Invocation
+from pyrun.launcher.messages import show_error
+from pyrun.launcher.session import Session
+from pyrun.protocol.channel import Channel
+from pyrun.protocol.client import Create
+from pyrun.protocol.errors import REFUSED, PyrunError
+
+
+def main(argv: list[str], head: tuple[int, int] | None) -> int:
+    """`head` is the pid and socket of one that was forked in case it is needed."""
+    own = OwnHead(head)
+    try:
+        invocation = parse(argv)
+        gc.freeze()
+        gc.enable()
+        return _carry_out(invocation, own)
+    except PyrunError as error:
+        show_error(error)
+        return REFUSED
+    except SystemExit as done:
+        return int(done.code or 0)
+    except BrokenPipeError:  # While we wrote help, or a map.
+        return 128 + signal.SIGPIPE
+    finally:
+        own.dismiss()
+
+
+def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
+    if invocation.universe:
+        from pyrun.client import connect
+
+        return Session(invocation, connect(invocation.universe)).run()
+    if invocation.display.dry_run:
+        from pyrun.launcher.dry_run import dry_run
+
+        display = invocation.display
+        return dry_run(invocation.spec.placement, display.topology, display.json)
+    return Session(invocation, own.create(invocation)).run()
+
+
+class OwnHead:
+    """The head of a universe that lasts for one job."""
+
+    def __init__(self, forked: tuple[int, int] | None) -> None:
+        self._forked = forked
+        self._channel: Channel | None = None
+
+    def create(self, invocation: Invocation) -> Channel:
+        from pyrun.launcher.entry import fork_head
+        from pyrun.mappers.mapping import universe_hosts
+
+        hosts = universe_hosts(invocation.spec.placement)
+        self._forked = _, descriptor = self._forked or fork_head()
+        self._channel = Channel(socket.socket(fileno=descriptor), "the head")
+        # Tools find it under our pid; the rest is for a twin in another pid namespace.
+        name = f"{os.getpid()}.{os.urandom(2).hex()}"
+        recovering, verbose = invocation.spec.max_restarts > 0, invocation.display.verbose
+        self._channel.send(
+            Create(name, hosts, invocation.settings, recovering=recovering, want_steps=verbose)
+        )
+        return self._channel
+
+    def dismiss(self) -> None:
+        """Return when it is gone, and with it all that it started."""
+        if self._forked:
+            pid, descriptor = self._forked
+            if self._channel:
+                self._channel.close()
+            else:
+                os.close(descriptor)
+                os.kill(pid, signal.SIGKILL)  # It holds nothing yet, and is slow to notice.
+            try:
+                os.waitpid(pid, 0)
+            except ChildProcessError:
+                pass  # Our caller ignores SIGCHLD, so the kernel has reaped it.

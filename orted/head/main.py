@@ -1,0 +1,107 @@
+"""A head's process, from its creator's first message until nothing of the universe is left."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable
+from typing import NoReturn
+
+from pyrun.orted import running
+from pyrun.orted.early import EarlyShepherd
+from pyrun.orted.head.clients import Client
+from pyrun.orted.head.head import Head
+from pyrun.orted.head.this_host import own_host
+from pyrun.orted.node.daemon import Daemon
+from pyrun.orted.node.shepherds import ShepherdPool
+from pyrun.protocol import local
+from pyrun.protocol.calls import Refusal
+from pyrun.protocol.client import Create, Ready
+from pyrun.protocol.errors import ProtocolError, PyrunError
+from pyrun.protocol.link import Link, StreamLink, attach
+from pyrun.protocol.record import Record
+
+NO_NODE = "(head)"  # The name of the head's own daemon, if its host is to run no ranks.
+
+
+def main(descriptor: int, shepherd: EarlyShepherd) -> NoReturn:
+    """Be the head for the client at the other end of a socket."""
+    running.run(_serve_creator(socket.socket(fileno=descriptor), shepherd), b"pyrun-head")
+
+
+async def _serve_creator(connection: socket.socket, shepherd: EarlyShepherd) -> None:
+    shepherds = ShepherdPool(shepherd)
+    link = StreamLink("the client")
+    created: asyncio.Queue[Head | None] = asyncio.Queue()
+
+    def create(message: Record) -> None:
+        if not isinstance(message, Create):
+            raise ProtocolError("The first message to a new head must create it.")
+        head = new_head(message, shepherds)
+        Client(head, link, creator=True)
+        created.put_nowait(head)
+
+    link.on_message = create
+    link.on_close = lambda _: created.put_nowait(None)
+    await attach(link, connection)
+    if not (head := await created.get()):
+        await shepherds.close()
+        return
+    await serve(head, link.send)
+
+
+def new_head(create: Create, shepherds: ShepherdPool, hosts_ranks: bool = True) -> Head:
+    """With no hosts named, this one is the only node, unless it is to have no ranks."""
+    if create.hosts:
+        name = own_host(create.hosts) if create.settings.launcher != "local" else None
+    else:
+        name = os.uname().nodename if hosts_ranks else None
+    return Head(create, Daemon(name or NO_NODE, shepherds, root=True))
+
+
+async def serve(head: Head, tell: Callable[[Record], None]) -> None:
+    """Start the universe, `tell` how that goes, and run it until it is stopped."""
+    create, root = head.create, head.root
+    running.log.enabled = create.detached
+    running.on_termination(head.stopping.set)
+    try:
+        listener = local.listen("head", create.name)
+        listener.setblocking(False)
+        asyncio.get_running_loop().add_reader(listener, _accept, head, listener)
+        nodes = [] if root.name == NO_NODE else [root.info("")]
+        others = [host for host in create.hosts if host.name != root.name]
+        if others or create.contact_file:
+            from pyrun.orted.head.startup import start_daemons
+
+            nodes += await start_daemons(head, others, tell)
+        if not head.stopping.is_set():
+            head.nodes.add(nodes)
+            tell(Ready())
+            head.open()
+            await head.stopping.wait()
+        await head.end_jobs("Its universe was stopped.")
+    except PyrunError as error:
+        tell(Ready(Refusal.of(error)))
+    finally:
+        await root.leave(for_good=True)
+        await _see_off([client.link for client in head.clients])
+
+
+async def _see_off(links: list[Link]) -> None:
+    """Let the clients take their results, unless they have stalled."""
+    for link in links:
+        link.close()
+    if links:
+        await asyncio.wait([running.background(link.flushed()) for link in links], timeout=2)
+
+
+def _accept(head: Head, listener: socket.socket) -> None:
+    try:
+        connection, _ = listener.accept()
+    except OSError:
+        return
+    if local.is_ours(connection):
+        link = StreamLink("the client")
+        Client(head, link)
+        running.background(attach(link, connection))
+    else:
+        connection.close()

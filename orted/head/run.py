@@ -1,0 +1,288 @@
+"""One submission, from the queue to its result: feeds its machine, and carries out what that says."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+from pyrun.mappers.mapping import needs_topology, without_hosts
+from pyrun.orted.head import machine
+from pyrun.orted.head.job import Job
+from pyrun.orted.head.machine import RunMachine, State
+from pyrun.orted.head.streams import Streams
+from pyrun.orted.running import log
+from pyrun.protocol import client, tree
+from pyrun.protocol.calls import Refusal, Reply
+from pyrun.protocol.errors import REFUSED, TIMED_OUT, MappingError, PyrunError, UsageError
+from pyrun.protocol.hostlist import fold
+from pyrun.protocol.job import JobSpec
+from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.record import Record
+from pyrun.protocol.report import Failure, FailureKind, JobResult, NodeExits
+from pyrun.protocol.services import Port, ReservePort
+
+if TYPE_CHECKING:
+    from pyrun.orted.head.head import Head
+
+
+class Run:
+    def __init__(
+        self, head: "Head", ticket: int, spec: JobSpec, tell: Callable[[Record], None]
+    ) -> None:
+        self.head = head
+        self.ticket = ticket
+        self.spec = spec
+        self.tell = tell  # Sends to the client.
+        self.machine = RunMachine(spec.keep_going, spec.max_restarts)
+        self.jobs: dict[int, Job] = {}  # Those that the nodes know of.
+        self.root = head.new_job(spec, self)
+        self.streams = Streams(self)
+        self._exits: list[NodeExits] = []
+        self._lost: set[str] = set()
+        self._refusal: Refusal | None = None
+        self._began = 0.0
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._cancel_reservation: Callable[[], None] = lambda: None
+
+    # On the way to a launch.
+
+    def enqueue(self) -> None:
+        """The universe is ready."""
+        wanted = self.spec.want_map or needs_topology(self.spec.placement)
+        if wanted and self.head.nodes.unsurveyed:
+            self.step("Asking the nodes for their topology")
+            self.head.nodes.survey(self._join_queue, self.refuse)
+        else:
+            self._join_queue()
+
+    def _join_queue(self) -> None:
+        if self.machine.state is not State.WAITING:
+            return
+        queue, placement = self.head.queue, self.spec.placement
+        try:
+            if self._lost:
+                placement = without_hosts(placement, self._lost - queue.ledger.nodes.keys())
+            if not self.spec.apps or not all(app.argv for app in self.spec.apps):
+                raise UsageError("There is no program to run.")
+            if len(placement.apps) != len(self.spec.apps):
+                raise UsageError("The placement is for another number of programs.")
+            alone = queue.map_alone(placement)
+        except PyrunError as error:
+            self.refuse(error)
+            return
+        if self.spec.dry_run:
+            self._show_map(alone)
+            self._act(machine.Finish([]))
+            return
+        queue.submit(self.root.id, placement, first=self.machine.restarts > 0)
+        self.head.advance()
+        if self.root.id in queue.waiting:
+            ahead = len(queue.waiting) - 1
+            self.tell(client.Queued(self.ticket, self.root.id, alone.size, queue.ledger.free, ahead))
+
+    def refuse(self, error: PyrunError) -> None:
+        if self.machine.state is State.WAITING:
+            if self._lost:
+                cause = f"The job cannot restart without {fold(sorted(self._lost))}."
+                error = MappingError(f"{cause} {error.message}", error.remedy)
+            self._refusal = Refusal.of(error)
+            self.fail("refused", REFUSED, detail=error.message, remedy=error.remedy)
+
+    def placed(self, job_map: JobMap) -> None:
+        """The queue has given the submitted job its nodes."""
+        self._show_map(job_map)
+        self.step(f"Mapped {job_map.size} ranks onto {job_map.names}")
+        self._cancel_reservation = self.launch(self.root, job_map)
+
+    def launch(self, job: Job, job_map: JobMap) -> Callable[[], None]:
+        """Launch once rank 0 has a port for PyTorch. Returns what cancels the wait for that."""
+        job.map = job_map
+        if job_map.size == 1 or "torch" in job.spec.no_env or job.spec.master_port:
+            self._launch(job, job_map, job.spec.master_port or 0)
+            return lambda: None
+
+        def reserved(reply: Reply) -> None:
+            # Without a port its node is lost, which fails the job as soon as it is launched.
+            self._launch(job, job_map, reply.value.number if isinstance(reply.value, Port) else 0)
+
+        return self.head.exchange.start(job_map.hosts[0], ReservePort(job.id), reserved)
+
+    def _launch(self, job: Job, job_map: JobMap, port: int) -> None:
+        head, spec = self.head, job.spec
+        if job.parent and (self.machine.state is not State.RUNNING or job.parent not in self.jobs):
+            head.retire(job)  # Its family came to an end while it waited for its port.
+            return
+        job.name, job.launched = head.new_launch_name(), time.time()
+        self.jobs[job.id] = job
+        self._handle(machine.JobLaunched(job.id))
+        self.tell(client.Launched(self.ticket, job.id, job.parent, job_map))
+        size = max(head.queue.capacity, job_map.size)
+        address = spec.master_addr or head.nodes.address_of_first(job_map)
+        attempt = self.machine.restarts
+        head.send(
+            tree.Launch(
+                job.id, job.name, spec, job_map, size, attempt, job.parent, job.preput, address, port
+            )
+        )
+        head.set_state(job, "starting")
+        if job is self.root:
+            self._start_clocks()
+        if lost := [host for host in job_map.hosts if host not in head.nodes.up]:
+            self.lose(lost, "It was lost as the job was launched.", time.time())
+
+    def _show_map(self, job_map: JobMap) -> None:
+        if self.spec.want_map:
+            self.tell(client.Mapped(self.ticket, job_map, self.head.nodes.topologies(job_map)))
+
+    def _start_clocks(self) -> None:
+        if not self._began:
+            self._began = time.time()
+            if self.spec.timeout:
+                self._after("limit", self.spec.timeout, self._time_is_up)
+        if self.spec.stall_timeout:
+            self.streams.last_output = time.monotonic()
+            self._check_stall()
+
+    # What happens to it.
+
+    def receive(self, job: Job, message: tree.JobMessage) -> None:
+        """A message from the nodes."""
+        match message:
+            case tree.Output():
+                self.streams.print(message)
+            case tree.Contribution(_, kind, number, data):
+                self.head.send(tree.Release(job.id, kind, number, data))
+            case tree.Waiting(_, kind, number):
+                self.head.send(tree.Awaited(job.id, kind, number))
+            case tree.StdinTaken(_, wanted):
+                self.streams.taken(wanted)
+            case tree.Started():
+                self._started(job)
+            case tree.Failed(_, failure):
+                self._failed(job, failure)
+            case tree.Ended(_, failures, exits):
+                self.step(f"All processes of job {job.id} have ended")
+                self._exits += [] if job.stillborn else exits
+                self._handle(machine.RanksEnded(job.id, [] if job.stillborn else failures))
+                self.head.set_state(job, "ended")
+                self.head.queue.release(job.id)
+                self.head.advance()
+            case tree.OutputEnded():
+                del self.jobs[job.id]
+                self.head.send(tree.Forget(job.id))
+                if job is not self.root:
+                    self.head.retire(job)
+                self._handle(machine.OutputEnded(job.id))
+
+    def _started(self, job: Job) -> None:
+        self.step(f"The ranks of job {job.id} have started")
+        if job.state == "starting":
+            self.head.set_state(job, "running")
+        if job is self.root:
+            self.streams.open_input()
+
+    def _failed(self, job: Job, failure: Failure) -> None:
+        if failure.kind == "node" and failure.status == 128 + signal.SIGTERM:
+            self._lost.update(failure.hosts)
+            self.head.nodes.drain(failure.hosts)
+        if job.spawn_call and failure.kind == "start":
+            job.stillborn = True
+            job.spawn_call.refuse(PyrunError(failure.detail, failure.remedy))
+            self.head.send(tree.StopRanks(job.id, signal.SIGKILL))
+        elif not job.stillborn:
+            self._handle(machine.Fault(failure))
+
+    def lose(self, hosts: Collection[str], reason: str, when: float) -> None:
+        """Nodes are gone. That is a failure only if they had ranks of ours."""
+        self._lost.update(hosts)
+        for job in list(self.jobs.values()):
+            assert job.map
+            ours = [host for host in hosts if job.map.index_of(host) is not None]
+            if ours and job.state != "ended":
+                ranks = sorted(rank for host in ours for rank in job.map.ranks_on(host))
+                failure = Failure("node", REFUSED, when, job.id, ranks, ours, detail=reason)
+                self._handle(machine.Fault(failure))
+
+    def forward(self, number: int) -> None:
+        for job in self.jobs.values():
+            self.head.send(tree.SignalRanks(job.id, number))
+
+    def interrupt(self, number: int, detail: str = "") -> None:
+        self.fail("interrupt", 128 + number, number, detail=detail)
+
+    def fail(
+        self, kind: FailureKind, status: int, number: int = 0, detail: str = "", remedy: str = ""
+    ) -> None:
+        """End the job for a reason that the head knows of, with this signal or SIGTERM."""
+        failure = Failure(
+            kind, status, time.time(), self.root.id, signal=number, detail=detail, remedy=remedy
+        )
+        self._handle(machine.Fault(failure, number or signal.SIGTERM))
+
+    def _time_is_up(self) -> None:
+        if self.machine.state is State.WAITING or self._has_processes():
+            limit = f"The job passed its time limit of {self.spec.timeout:g} s."
+            self.fail("timeout", TIMED_OUT, detail=limit)
+
+    def _check_stall(self) -> None:
+        assert self.spec.stall_timeout
+        if (left := self.spec.stall_timeout - self.streams.silence()) > 0:
+            self._after("stall", left, self._check_stall)
+        elif self._has_processes():
+            silence = f"The job printed nothing for {self.spec.stall_timeout:g} s."
+            self.fail("stall", TIMED_OUT, detail=silence)
+
+    def _has_processes(self) -> bool:
+        return any(job.state != "ended" for job in self.jobs.values())
+
+    def step(self, text: str) -> None:
+        if self.spec.want_steps:
+            self.tell(client.Step(time.time(), text))
+
+    # What the machine decides.
+
+    def _handle(self, event: machine.Event) -> None:
+        for action in self.machine.handle(event):
+            self._act(action)
+
+    def _act(self, action: machine.Action) -> None:
+        match action:
+            case machine.Stop(jobs, number):
+                self.step(f"Stopping the ranks with signal {int(number)}")
+                for job in jobs:
+                    self.head.send(tree.StopRanks(job, int(number)))
+                    self.head.set_state(self.jobs[job], "stopping")
+            case machine.StartGraceTimer():
+                self._after("grace", self.spec.grace, lambda: self._handle(machine.GraceExpired()))
+            case machine.Restart(failures):
+                self._cancel_timers("grace", "stall")
+                result = self._result(failures).replace(restarts=self.machine.restarts - 1)
+                self.tell(client.Restarting(self.ticket, result))
+                self.streams.close_input()
+                self.root.map = None
+                self.head.set_state(self.root, "queued")
+                self.enqueue()
+            case machine.Finish(failures):
+                self.machine.state = State.DONE
+                self._cancel_timers(*self._timers)
+                self._cancel_reservation()
+                result = self._result(failures)
+                log(f"Job {self.root.id} ended with status {result.status}.")
+                self.head.retire(self.root)
+                self.tell(client.Finished(self.ticket, result, self._refusal))
+
+    def _result(self, failures: list[Failure]) -> JobResult:
+        root, exits, self._exits = self.root, self._exits, []
+        status = failures[0].status if failures else 0
+        size = root.map.size if root.map else 0
+        restarts = self.machine.restarts
+        return JobResult(root.id, status, size, failures, exits, root.launched, time.time(), restarts)
+
+    def _after(self, name: str, delay: float, then: Callable[[], None]) -> None:
+        self._timers[name] = asyncio.get_running_loop().call_later(delay, then)
+
+    def _cancel_timers(self, *names: str) -> None:
+        for name in names:
+            if timer := self._timers.pop(name, None):
+                timer.cancel()

@@ -1,0 +1,71 @@
+"""A submission's output and input, between the tree and its client, each under credit."""
+
+import time
+from typing import TYPE_CHECKING
+
+from pyrun.protocol import client, tree
+from pyrun.protocol.job import STDIN_NONE
+
+if TYPE_CHECKING:
+    from pyrun.orted.head.run import Run
+
+
+class Streams:
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self.last_output = 0.0
+        self._unwritten: dict[int, int] = {}  # By job: what the client has given no credit for.
+        self._orphaned = False
+        self._open = False  # The ranks of this attempt can take input.
+        self._asked = False
+        self._held: bytes | None = None  # Input that came between two attempts, or its end.
+
+    def print(self, output: tree.Output) -> None:
+        run, (job, rank, stream, when, data) = self._run, output._values()
+        self.last_output = time.monotonic()
+        self._unwritten[job] = self._unwritten.get(job, 0) + len(data) + tree.OUTPUT_COST
+        if self._orphaned:
+            self.written(job, self._unwritten[job])
+        else:
+            run.tell(client.Printed(run.ticket, job, rank, stream, when, data))
+
+    def written(self, job: int, size: int) -> None:
+        if (size := min(size, self._unwritten.get(job, 0))) > 0:
+            self._unwritten[job] -= size
+            self.last_output = time.monotonic()
+            self._run.head.send(tree.Credit(job, size))
+
+    def orphan(self) -> None:
+        """The client is gone: output is dropped from now on, so that the job can end."""
+        self._orphaned = True
+        for job, size in self._unwritten.items():
+            self.written(job, size)
+
+    def silence(self) -> float:
+        """Seconds without output. Ranks that wait for a slow reader are not silent."""
+        if any(size >= tree.CLIENT_WINDOW for size in self._unwritten.values()):
+            return 0
+        return time.monotonic() - self.last_output
+
+    def open_input(self) -> None:
+        self._open = self._run.spec.stdin != STDIN_NONE
+        if self._held is None:
+            self.taken(wanted=True)
+        else:
+            self._asked = True
+            self.input(self._held)
+
+    def close_input(self) -> None:
+        self._open = False
+
+    def input(self, data: bytes) -> None:
+        if self._asked:
+            self._asked = False
+            self._held = None if self._open and data else data
+            if self._open:
+                self._run.head.send(tree.Stdin(self._run.root.id, data))
+
+    def taken(self, wanted: bool) -> None:
+        if wanted and self._open and not self._asked:
+            self._asked = True
+            self._run.tell(client.InputWanted(self._run.ticket))
