@@ -110,9 +110,10 @@ def _invocation(
     settings = read_settings(options, steering)
     display = _display(options, typed)
     placing = placement_options(options, [section.options for section in reader.sections])
+    drawn = display.display_map or (display.dry_run and not display.json)
     spec = build_job(
         _apps(reader, environ, steering, settings.remote_python),
-        read_placement(*placing, steering, in_universe=bool(universe)),
+        read_placement(*placing, steering, in_universe=bool(universe), drawn=drawn),
         environ,
         terminal=_terminal(),
         stdin=_stdin(options.get("stdin", "0"), reader.spelled.get("stdin", "")),

@@ -20,7 +20,6 @@ class DisplayOptions(Record):
 
     dry_run: bool = False
     json: bool = False
-    topology: str | None = None
     display_map: bool = False
     report_bindings: bool = False
     display_allocation: bool = False

@@ -1,8 +1,8 @@
 """Showing a map: as a picture of each kind of node, as a line for each rank, and as JSON.
 
     node[01-16]: 2 ranks each; node01 has ranks 0-1
-      package 0  core  0   1   2   3
-                 rank [0     ] .   .
+     package 0 core  0  1  2  3
+               rank [0   ][1   ]
 
 A box covers the cores that its ranks may run on. Numbers are logical, as in a rank file.
 """
@@ -24,6 +24,7 @@ Topologies = Mapping[str, Topology]
 
 _PICTURE_LINES = 24  # After these, a kind of node gets one line,
 _ALL_LINES = 36  # and after these, the rest get one together.
+_ROWS_OF_CORES = 12  # In one picture; a larger node is drawn without its middle.
 _WIDEST_CELL = 12
 
 
@@ -35,7 +36,7 @@ def show_map(jobmap: JobMap, topologies: Topologies, file: TextIO) -> None:
         ends = list(accumulate(jobmap.app_sizes))
         for app, (first, end) in enumerate(zip([0, *ends], ends, strict=False)):
             span = f"ranks {first}-{end - 1}" if end - first > 1 else f"rank {first}"
-            lines.append(f"  app {app}: {span}")
+            lines.append(f" app {app}: {span}")
     kinds = _kinds(jobmap, topologies)
     for index, hosts in enumerate(kinds):
         if len(lines) >= _ALL_LINES and index < len(kinds) - 1:
@@ -83,16 +84,22 @@ def _heading(jobmap: JobMap, hosts: list[str], width: int) -> str:
 def _picture(seats: list[Seat], topology: Topology, width: int) -> Iterator[str]:
     on_core = _ranks_by_core(seats, topology)
     packages = [topology.overlapped("core", package) for package in topology.package]
-    margin = len(f"  package {len(packages) - 1}  rank ")
+    margin = len(f" package {max(1, len(packages)) - 1} rank ")
     for number, cores in enumerate(packages or [list(range(len(topology.core)))]):
-        title = f"  package {number}" if packages else ""
-        for top, bottom in _rows(cores, on_core, len(topology.core), width - margin):
+        title = f" package {number}" if packages else ""
+        rows = list(_rows(cores, on_core, len(topology.core), width - margin))
+        shown = max(2, _ROWS_OF_CORES // max(1, len(packages)))
+        for index, (top, bottom) in enumerate(rows):
+            if shown - 1 <= index < len(rows) - 1:
+                if index == shown - 1:
+                    yield f"{'...':>{margin - 1}}"
+                continue
             yield f"{title:<{margin - 5}}core {top}".rstrip()
             yield f"{'rank ':>{margin}}{bottom}".rstrip()
             title = ""
     if seats[0].gpus:
         given = (f"rank {seat.rank}: {_gpu_names(seat, topology)}" for seat in seats)
-        yield from _wrapped("  GPUs  ", list(given), width)
+        yield from _wrapped(" GPUs ", list(given), width)
 
 
 def _ranks_by_core(seats: list[Seat], topology: Topology) -> list[str]:
@@ -114,8 +121,8 @@ def _rows(
     needed = max(-(-(len(label) + 2) // span) for label, span in boxes)
     cell = max(3, len(str(core_count - 1)) + 1, min(needed, _WIDEST_CELL))
     per_row = max(1, room // cell)
-    if len(cores) > per_row:
-        per_row = 1 << per_row.bit_length() - 1  # Caches and NUMA nodes then tend to line up.
+    if len(cores) > per_row > 4:
+        per_row -= per_row % 4  # Caches and NUMA nodes then tend to line up.
     for start in range(0, len(cores), per_row):
         row = cores[start : start + per_row]
         bottom = ""
@@ -201,7 +208,7 @@ def map_as_json(jobmap: JobMap) -> str:
     for host in jobmap.hosts:
         layout, name = jobmap.layout_of(host), json.dumps(host)
         if id(layout) not in tails:
-            cpus = [expand_numbers(each) for each in layout.cpus] or ["null"] * layout.count
+            cpus = [str(expand_numbers(each)) for each in layout.cpus] or ["null"] * layout.count
             gpus = [f', "gpus": {expand_numbers(each)}' for each in layout.gpus] or [""] * len(cpus)
             tails[id(layout)] = [f'"cpus": {c}{g}' for c, g in zip(cpus, gpus, strict=True)]
         for rank, tail in zip(jobmap.ranks_on(host), tails[id(layout)], strict=True):

@@ -120,7 +120,7 @@ PLACEMENT_FLAGS = [
         topic=PLACEMENT,
         kind=("pyrun", "openmpi"),
         setting=True,
-        help="With openmpi, bind ranks unasked and take unstated slots as a limit, as Open MPI does.",
+        help="With openmpi, bind unasked and take unstated slots as a limit, as Open MPI does.",
     ),
     Flag("--mapper", "NAME", topic=PLACEMENT, help="Use this mapper; 'pyorted info' lists them."),
     Flag("--dry-run --do-not-launch", topic=SHOWING, help="Show the map, and start nothing."),
@@ -205,7 +205,7 @@ def placement_options(
 
 def read_showing(job: Given) -> dict[str, Any]:
     """The fields of `DisplayOptions` that these flags set."""
-    keys = ("dry_run", "json", "topology", "display_map", "report_bindings", "display_allocation")
+    keys = ("dry_run", "json", "display_map", "report_bindings", "display_allocation")
     showing = {key: job[key] for key in keys if key in job}
     for word in (word for value in job.get("display", ()) for word in value.split(",")):
         if word.lower() not in _DISPLAYS:

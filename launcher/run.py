@@ -41,8 +41,7 @@ def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
     if invocation.display.dry_run:
         from pyrun.launcher.dry_run import dry_run
 
-        display = invocation.display
-        return dry_run(invocation.spec.placement, display.topology, display.json)
+        return dry_run(invocation.spec.placement, invocation.display)
     return Session(invocation, own.create(invocation)).run()
 
 

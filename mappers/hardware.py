@@ -121,7 +121,7 @@ class Hardware:
     def _count_rounds(self, history: History) -> tuple[int, ...] | None:
         policy = self.rules.policy
         if self.rules.map_by == "pe-list":
-            if self.rules.bind and self._used & _union(self._listed()):
+            if self._used & _union(self._listed()):
                 return ()
             return None if policy.overload else (len(policy.cpu_list) - sum(history),)
         if not self._limited or self.rules.bind == "listed":
@@ -234,7 +234,10 @@ class _Walk:
                 yield placed
 
     def _pattern(self, per_object: int) -> Iterator[Placed]:
-        for home in self._hardware.homes:
+        homes = self._hardware.homes
+        if self._bound:  # Those that earlier apps have used up come last.
+            homes = sorted(homes, key=lambda home: not self._choose(home))
+        for home in homes:
             for _ in range(per_object):
                 if self._overload and not self._choose(home):
                     self._free |= home & self._hardware.available

@@ -35,7 +35,7 @@ def read_machine(allowed: Collection[int]) -> Topology:
     handle = pyhwloc.Topology.from_this_system().set_flags(TopologyFlags.DONT_CHANGE_BINDING)
     with handle.set_io_types_filter(TypeFilter.KEEP_IMPORTANT) as machine:
         # With HWLOC_XMLFILE or HWLOC_SYNTHETIC it is another machine, and our mask says nothing.
-        return _convert(machine, allowed if machine.is_this_system else None)
+        return _convert(machine, allowed if machine.is_this_system() else None)
 
 
 def read_source(source: str) -> Topology:
@@ -43,6 +43,8 @@ def read_source(source: str) -> Topology:
     text = read_text(source, "topology file") if is_file else _checked_size(source)
     try:
         load = pyhwloc.Topology.from_xml_buffer if is_file else pyhwloc.Topology.from_synthetic
+        # pyhwloc logs a warning of its own if a load fails after a filter was set.
+        load(text.lstrip(), load=True).destroy()
         with load(text.lstrip()).set_io_types_filter(TypeFilter.KEEP_IMPORTANT) as machine:
             return _convert(machine, None)
     except (OSError, ValueError, RuntimeError):

@@ -43,7 +43,7 @@ def needs_topology(placement: Placement) -> bool:
     policy = placement.policy
     if placement.topology:
         return False
-    if placement.gpus_per_rank or policy.per_device in ("gpu", "auto"):
+    if placement.drawn or placement.gpus_per_rank or policy.per_device in ("gpu", "auto"):
         return True
     if policy in _PLAIN_POLICIES:
         return False

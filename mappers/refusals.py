@@ -63,8 +63,21 @@ def _too_few_cpus(
             f"which makes room for {room_for}.",
             f"{fewer}, list more CPUs, or {share}.",
         )
-    cpus = sum(room.node.hardware.cpu_count for room in rooms if room.node.hardware)
-    within = f" within one {rules.home or 'package'}" if rules.width > 1 else ""
+    kinds = [room.node.hardware for room in rooms if room.node.hardware]
+    cpus, level = sum(kind.cpu_count for kind in kinds), rules.home or "package"
+    largest = max(
+        kind.masks.count(rules.cpu, each)
+        for kind in set(kinds)
+        for each in kind.masks.levels[level] or [kind.masks.whole]
+    )
+    if largest < rules.width:
+        return MappingError(
+            f"Each rank needs {rules.width} {rules.cpu}s within one {level}, but the largest on "
+            f"{brief(room.name for room in rooms)} has {largest}.",
+            f"Give each rank at most {largest}"
+            + ("." if level == "package" else ", or map by slot."),
+        )
+    within = f" within one {level}" if rules.width > 1 else ""
     if rules.width > 1:
         remedy = f"{fewer}, or give each fewer CPUs."
     else:

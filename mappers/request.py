@@ -23,6 +23,7 @@ def read_placement(
     environ: Mapping[str, str],
     *,
     in_universe: bool = False,
+    drawn: bool = False,
 ) -> Placement:
     """With `in_universe`, the job joins a running universe, whose nodes stand in for the
     scheduler's allocation and the platform's host file."""
@@ -39,6 +40,7 @@ def read_placement(
         nnodes=options.nnodes,
         mem_bind=_binds_memory(options.mem_bind),
         gpus_per_rank=options.gpus_per_rank or 0,
+        drawn=drawn,
     )
     if options.topology is not None:
         from pyrun.mappers.machine import read_topology

@@ -104,9 +104,12 @@ def _check_binding(rules: Rules) -> None:
             f"PE={width} and a CPU list or rank file both say which CPUs a rank gets.",
             "Keep one of them.",
         )
-    if width > 1 and bind_to not in (None, "core", "hwthread"):
+    to_cpus = (
+        f"PE={width}" if rules.policy.cpus_per_rank else rules.policy.cpu_list and "A CPU list"
+    )
+    if to_cpus and bind_to not in (None, "core", "hwthread"):
         raise UsageError(
-            f"PE={width} binds each rank to {width} CPUs, which --bind-to {bind_to} contradicts.",
+            f"{to_cpus} binds ranks to CPUs, which --bind-to {bind_to} contradicts.",
             "Leave out --bind-to.",
         )
     if width > 1 and rules.home in ("hwthread", rules.cpu):

@@ -85,6 +85,7 @@ class Placement(Record):
     mem_bind: bool = False
     gpus_per_rank: int = 0
     topology: Topology | None = None  # Take every node to be like this, whatever it reports.
+    drawn: bool = False  # The map will be drawn, so even an unbound job needs the topologies.
 
 
 class NodeOffer(Record):
