@@ -6,16 +6,16 @@ is merged along the tree.
 
 import itertools
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from pyrun.orted.exchange import Incoming
+from pyrun.orted.head.head import Head, Observer
+from pyrun.orted.head.job import Job
 from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.pmix import WILDCARD, Gather, Gathered, Namespace, Proc
 
-if TYPE_CHECKING:
-    from pyrun.orted.head.head import Head
-
 _Key = tuple[str, frozenset[Proc]]
+_GONE = "A job that takes part in the operation has ended, or is in another universe."
 
 
 class _Round:
@@ -34,14 +34,18 @@ class _Round:
         )
 
 
-class Gathers:
-    def __init__(self) -> None:
+class Gathers(Observer):
+    def __init__(self, jobs: Mapping[int, Job]) -> None:
+        self._jobs = jobs
         self._rounds: dict[_Key, _Round] = {}
         self._numbers = itertools.count(1)
 
     def join(self, share: Gather, call: Incoming) -> None:
         key = share.operation, frozenset(share.participants)
         if key not in self._rounds:
+            running = {job.name for job in self._jobs.values() if job.state != "ended"}
+            if not running.issuperset(name for name, _ in share.participants):
+                raise DisconnectedError(_GONE)
             self._rounds[key] = _Round(key[1])
         current = self._rounds[key]
         for namespace, count in share.shares:
@@ -57,14 +61,17 @@ class Gathers:
             for each in current.calls:
                 each.reply(gathered)
 
-    def job_ended(self, name: str) -> None:
-        for key in [key for key, current in self._rounds.items() if name in current.named]:
-            self._give_up(key)
+    def job_changed(self, job: Job) -> None:
+        if job.state == "ended":
+            for key in [key for key, current in self._rounds.items() if job.name in current.named]:
+                self._give_up(key)
 
     def _give_up(self, key: _Key) -> None:
         for call in self._rounds.pop(key).calls:
-            call.refuse(DisconnectedError("A job that takes part in the operation has ended."))
+            call.refuse(DisconnectedError(_GONE))
 
 
-def install(head: "Head") -> None:
-    head.exchange.handle(Gather, Gathers().join)
+def install(head: Head) -> None:
+    gathers = Gathers(head.jobs)
+    head.observers.append(gathers)
+    head.exchange.handle(Gather, gathers.join)

@@ -25,6 +25,9 @@ from pyrun.protocol.services import ReleasePort
 # The module that serves the calls of each protocol module. Its `install(head)` is called at the
 # first of them, so that a launch pays only for what it uses.
 SERVICES = {
+    "pmix": "pyrun.orted.head.gathers",
+    "names": "pyrun.orted.head.names",
+    "registry": "pyrun.orted.head.registry.service",
     "services": "pyrun.orted.head.spawning",
 }
 _JOBS_IN_A_FAMILY = 1 << 15  # Open MPI keeps 16 bits for the number in a job's name.

@@ -74,6 +74,7 @@ def app_environment(launch: Launch, app: App, node: NodeContext) -> dict[str, st
         env |= _pmi(launch, local_size)
     if "pmix" not in omitted:
         env |= _pmix(launch)
+        env.setdefault("MPIR_CVAR_PMI_VERSION", "1")  # Else MPICH 5 tries PMIx, and gives up.
     if neighbours + node.other_ranks > node.cores:
         # A rank that spins holds the core that its peer needs: a hundred times slower, or more.
         if "pmi" not in omitted:
@@ -155,11 +156,7 @@ def _restore_slurm_job(env: dict[str, str]) -> None:
 
 
 def _pmi(launch: Launch, local_size: int) -> dict[str, str]:
-    env = {
-        "PMI_SIZE": str(launch.map.size),
-        "MPI_LOCALNRANKS": str(local_size),
-        "MPIR_CVAR_PMI_VERSION": "1",  # MPICH 5 gives up when it has to choose between two servers.
-    }
+    env = {"PMI_SIZE": str(launch.map.size), "MPI_LOCALNRANKS": str(local_size)}
     if launch.preput:  # Only MPI_Comm_spawn leaves its children a port to connect to.
         env["PMI_SPAWNED"] = "1"
     return env

@@ -1,7 +1,7 @@
 """PMI-1's meaning, for one job on one node: requests in, actions out, and no I/O.
 
 A put is seen on this node at once, and on the others after the next barrier, with which it
-travels. A get is always answered from here and never waits: libraries ask for keys that nobody puts.
+travels. A get is always answered from here and never waits: libraries try keys that nobody puts.
 """
 
 from pyrun.orted.node.pmi import process_mapping

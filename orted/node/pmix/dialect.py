@@ -10,7 +10,9 @@ import os
 import socket
 from typing import TYPE_CHECKING
 
+from pyrun.orted.node import programs
 from pyrun.orted.node.pmix import SERVER_NAMESPACE
+from pyrun.protocol.job import App
 
 if TYPE_CHECKING:
     from pyrun.orted.node.part import LocalRank, Part
@@ -71,7 +73,7 @@ class Family:
 class PmixDialect:
     def __init__(self, part: "Part") -> None:
         self._part = part
-        self._variables: dict[str, str] = {}
+        self._variables: list[dict[str, str]] = [{} for _ in part.launch.spec.apps]
         self.family: Family | None = None
         launch = part.launch
         if "pmix" in launch.spec.no_env:
@@ -82,12 +84,13 @@ class PmixDialect:
         except OSError:
             return  # A container may have no loopback, and most jobs need none.
         self.family.add(part)
-        self._variables = dict.fromkeys(_URI_NAMES, self.family.uri)
+        common = dict.fromkeys(_URI_NAMES, self.family.uri)
         if not _user_places_shared_memory(part):
-            self._variables |= dict.fromkeys(_BACKING_NAMES, f"{self.family.folder}/{launch.name}")
+            common |= dict.fromkeys(_BACKING_NAMES, f"{self.family.folder}/{launch.name}")
+        self._variables = [common | _prefix(app, launch.spec.env) for app in launch.spec.apps]
 
     def attach(self, rank: "LocalRank", variables: dict[str, str]) -> None:
-        variables |= self._variables
+        variables |= self._variables[rank.seat.app]
 
     def rank_ended(self, rank: "LocalRank") -> None:
         """A rank waits for the answer to its last words, so we have them already."""
@@ -99,6 +102,15 @@ class PmixDialect:
 
 def family_of(part: "Part") -> Family | None:
     return next((each.family for each in part.dialects if isinstance(each, PmixDialect)), None)
+
+
+def _prefix(app: App, caller_env: dict[str, str]) -> dict[str, str]:
+    """Open MPI's wheels are built for another place. Their own mpiexec tells them where they are;
+    untold, they cannot find the text of any error message."""
+    if "OPAL_PREFIX" in app.env or "OPAL_PREFIX" in caller_env:
+        return {}
+    prefix = programs.open_mpi_wheel(programs.program_of(app, caller_env))
+    return {"OPAL_PREFIX": prefix} if prefix else {}
 
 
 def _user_places_shared_memory(part: "Part") -> bool:

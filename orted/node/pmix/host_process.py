@@ -52,7 +52,7 @@ class HostProcess:
 
     def expect_end(self) -> None:
         """It has no job left, and so leaves; unless libpmix is stuck."""
-        self._killer = asyncio.get_running_loop().call_later(_PATIENCE, self._link.drop, "")
+        self._killer = asyncio.get_running_loop().call_later(_PATIENCE, self._link.abort, "")
 
     async def _connect(self, connection: socket.socket) -> None:
         await attach(self._link, connection)

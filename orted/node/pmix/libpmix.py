@@ -87,7 +87,7 @@ class Libpmix:
             "PMIx_server_dmodex_request", byref(abi.proc_struct(proc)), self._data_ready, number
         )
 
-    def on_its_thread(self, function: Callable[[], None]) -> None:
+    def on_its_thread(self, function: Callable[[], object]) -> None:
         """Some completions touch libpmix's state on whichever thread calls them."""
         # Removing a client that was never there does nothing but run the callback on that thread.
         nobody = abi.proc_struct((SERVER_NAMESPACE + "-nobody", 0))

@@ -69,8 +69,8 @@ class Server:
     def add(self, part: "Part") -> None:
         if self._gone.is_set():
             part.fail("node", REFUSED, None, "The PMIx server of the job's parent has ended.")
-        elif self._host:
-            self._host.send(pmix.AddJob(_namespace(part)))
+        else:
+            self._tell(pmix.AddJob(_namespace(part)))
 
     def remove(self, part: "Part") -> None:
         for number, (job, cancel) in list(self._forwarded.items()):
@@ -90,7 +90,7 @@ class Server:
     def fetch(self, request: pmix.FetchData, call: Incoming) -> None:
         number = next(self._numbers)
         self._fetches[number] = call
-        self._when_serving(lambda: self._host and self._host.send(Call(number, request)))
+        self._when_serving(partial(self._tell, Call(number, request)))
 
     # The host's life.
 
@@ -187,8 +187,12 @@ class Server:
         self, number: int, value: Record | None = None, refusal: Refusal | None = None
     ) -> None:
         self._forwarded.pop(number, None)
-        if self._host and number:
-            self._host.send(Reply(number, value, refusal))
+        if number:
+            self._tell(Reply(number, value, refusal))
+
+    def _tell(self, message: Record) -> None:
+        if self._host:
+            self._host.send(message)
 
 
 def _namespace(part: "Part") -> pmix.Namespace:
