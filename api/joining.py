@@ -23,7 +23,9 @@ _OTHER_LAUNCHERS = {
     "SLURM_STEP_NUM_TASKS": "srun",
     "WORLD_SIZE": "torchrun",
 }
+# The numbers that a rank is given, as they are in a world of one. See alone.py.
 _ALONE = {"PYRUN_RANK": "0", "PYRUN_SIZE": "1", "PYRUN_LOCAL_RANK": "0", "PYRUN_LOCAL_SIZE": "1"}
+_ALONE |= {"PYRUN_JOB": "1", "PYRUN_APPNUM": "0"}
 # Under pyrun the others may be left over from a launcher outside it; these it always clears.
 _CLEARED_BY_PYRUN = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -54,10 +56,8 @@ def identity() -> dict[str, str]:
         _refuse_other_launchers(environ, tuple(_OTHER_LAUNCHERS), "1")
         if environ.get("PYRUN_SIZE", "1") != "1":
             raise _missing(local.RANK_SOCKET_VARIABLE)
-        from pyrun.alone import JOB, node_name
-
-        return _ALONE | {"PYRUN_JOB": str(JOB), "PYRUN_APPNUM": "0", "PYRUN_NODE": node_name()}
-    for name in (*_ALONE, "PYRUN_JOB", "PYRUN_APPNUM"):
+        return _ALONE | {"PYRUN_NODE": os.uname().nodename}
+    for name in _ALONE:
         if not environ.get(name, "").isdecimal():
             raise _missing(name)
     if "PYRUN_NODE" not in environ:

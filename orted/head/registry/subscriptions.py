@@ -43,6 +43,7 @@ class Subscription:
         self.queued = 0
         self.allowance = 0  # How much of the queue is the snapshot that it asked to begin with.
         self.unacknowledged = 0
+        self.confirmed = False  # It has had its first delivery, if only an empty one.
         self.ending = False
         self.error: PyrunError | None = None
 
@@ -74,7 +75,7 @@ class Subscriptions:
             for other in self.of_segment(segment):
                 if "subscribed" in other.kinds:
                     self.notify(other, ("subscribed", (), {}, *owner))
-        self.by_id[new.id] = new
+        self.by_id[new.id] = self._due[new.id] = new
         self._filed.setdefault(segment, {}).setdefault(new.topic, {})[new.id] = new
         return new
 
@@ -164,7 +165,8 @@ class Subscriptions:
             last = subscription.ending and not subscription.queue
             if last:
                 self.remove(id)
-            if notices or last:
+            if notices or last or not subscription.confirmed:
+                subscription.confirmed = True
                 deliveries.append(Delivery(id, notices, last, subscription.error if last else None))
         return deliveries
 
