@@ -24,6 +24,10 @@ def pyrun() -> None:
             stream.flush()
         except (OSError, AttributeError):
             pass
+    if status < 0:
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, {-status})
+        _signal.raise_signal(-status)
+        status = 128 - status  # Process 1 of a container is immune.
     os._exit(status)
 
 

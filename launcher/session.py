@@ -33,6 +33,7 @@ class Session:
         self._progress_shown = False
 
     def run(self) -> int:
+        """Returns the exit status, or minus the signal that we are to end by."""
         self._send(client.Submit(_TICKET, self._spec))
         self._signals.start()
         while True:
@@ -124,4 +125,6 @@ class Session:
             from pyrun.launcher.failure_report import show_failure
 
             show_failure(result)
+        if self._signals.ctrl_c and result.status == 128 + signal.SIGINT:
+            return -signal.SIGINT  # A shell takes an exit to mean "handled", and loops on.
         return result.status

@@ -12,6 +12,7 @@ from pyrun.protocol.record import Record
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _FORWARDED = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT}
+_SI_KERNEL = 0x80  # As a signal's origin: a key on the terminal, not kill().
 _STALL = 1.0  # Seconds in one write, after the grace period, that make us give up the output.
 
 
@@ -21,6 +22,7 @@ class SignalRelay:
         self._grace = grace
         self._send = send
         self.writing_since: float | None = None  # The main thread keeps this up to date.
+        self.ctrl_c = False  # Whether it was typed.
         self._first: int | None = None
         self._deadline = 0.0
         self._signals = _ENDING | _FORWARDED | {signal.SIGTSTP}
@@ -40,6 +42,7 @@ class SignalRelay:
                 info = signal.sigtimedwait(self._signals, _STALL / 4)
             try:
                 if info:
+                    self.ctrl_c |= (info.si_signo, info.si_code) == (signal.SIGINT, _SI_KERNEL)
                     self._handle(info.si_signo)
             except DisconnectedError:
                 pass

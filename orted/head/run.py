@@ -68,6 +68,11 @@ class Run:
             if len(placement.apps) != len(self.spec.apps):
                 raise UsageError("The placement is for another number of programs.")
             alone = queue.map_alone(placement)
+            if self.spec.stdin >= alone.size:
+                raise UsageError(
+                    f"Rank {self.spec.stdin} cannot read stdin: the last rank is {alone.size - 1}.",
+                    "Give --stdin one of the job's ranks, all or none.",
+                )
         except PyrunError as error:
             self.refuse(error)
             return

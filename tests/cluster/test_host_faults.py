@@ -96,7 +96,7 @@ def test_ctrl_c_ends_a_slow_start(cluster, tmp_path):
     job = cluster.one_rank_each(3, "--start-timeout", 600).start("touch", "ran")
     job.until((tmp_path / "in").exists)
     job.send_signal(signal.SIGINT)
-    assert job.finished().status in (130, -signal.SIGINT)
+    job.finished().expect(130)
     (tmp_path / "go").touch()
     cluster.until_empty()
     assert not (tmp_path / "ran").exists()

@@ -21,11 +21,6 @@ STUBBORN = python("""
 """)
 
 
-def shell_status(result):
-    """pyrun may end by the signal itself, so that a shell's loop ends too."""
-    return 128 - result.status if result.status < 0 else result.status
-
-
 @every_way_of_python
 def test_the_first_failing_rank_ends_the_job_and_sets_the_status(pyrun):
     program = python("""
@@ -130,7 +125,7 @@ def test_a_signal_reaches_the_ranks_as_sent_and_their_handlers_finish(pyrun, num
     job.send_signal(number)
     result = job.finished()
     assert result.stdout.count(f"saved after {number.name}\n") == 2
-    assert shell_status(result) == 128 + number
+    assert result.status == 128 + number
 
 
 def test_ranks_are_killed_once_the_default_grace_period_is_over(pyrun):
@@ -138,7 +133,7 @@ def test_ranks_are_killed_once_the_default_grace_period_is_over(pyrun):
     job.until_ranks_report(2)
     sent = time.monotonic()
     job.send_signal(signal.SIGTERM)
-    assert shell_status(job.finished()) == 143
+    job.finished().expect(143)
     assert time.monotonic() - sent >= 2
     pyrun.until_nothing_is_left()
 
@@ -151,19 +146,21 @@ def test_a_second_ctrl_c_kills_at_once(pyrun):
     job.until_output("got SIGINT", 2)
     job.write("\x03")
     result = job.finished()
-    assert shell_status(result) == 130
+    assert result.status == -signal.SIGINT  # Which the shell calls 130.
     assert result.stdout.count("got SIGINT") == 2
 
 
 def test_a_second_sigterm_does_not_cut_the_grace_period_short(pyrun):
     job = pyrun.start("--grace", 600, "-np", 1, STUBBORN)
-    job.until_ranks_report(1)
+    pids = job.until_ranks_report(1)
     job.send_signal(signal.SIGTERM)
     job.until_output("got SIGTERM")
     job.send_signal(signal.SIGTERM)  # As Slurm does at the time limit.
     for turn in 1, 2:
         job.send_signal(signal.SIGUSR1)
         job.until_output("got SIGUSR1", turn)
+    processes.kill(pids)
+    job.finished().expect(143)
 
 
 @every_way_of_python
@@ -177,10 +174,12 @@ def test_sigusr1_and_sigusr2_are_forwarded_and_the_job_goes_on(pyrun):
 
 
 def test_a_signal_reaches_the_program_behind_a_wrapper_script(pyrun):
-    job = pyrun.start("--grace", 600, "-np", 1, shell('trap : TERM; "$@"; true', STUBBORN))
-    job.until_ranks_report(1)
+    job = pyrun.start("--grace", 600, "-np", 1, shell('"$@"; true', STUBBORN))
+    pids = job.until_ranks_report(1)
     job.send_signal(signal.SIGTERM)
     job.until_output("got SIGTERM")
+    processes.kill(pids)
+    job.finished().expect(143)
 
 
 def test_under_nohup_a_hangup_does_not_end_the_job(pyrun):

@@ -190,7 +190,7 @@ def test_a_stalled_reader_slows_the_ranks_and_signals_still_work(pyrun, tmp_path
     job.until(lambda: all_ranks_wrote(f"signal {signal.SIGUSR1}"), "SIGUSR1")
     job.send_signal(signal.SIGTERM)
     job.until(lambda: all_ranks_wrote(f"signal {signal.SIGTERM}"), "SIGTERM")
-    assert job.finished().status in (143, -signal.SIGTERM)
+    job.finished().expect(143)
 
 
 @every_way

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import sys
 from subprocess import PIPE
 
@@ -31,7 +32,9 @@ def after(pyrun, setup):
 def test_ranks_start_with_default_signal_handling(pyrun):
     careless = pyrun.under("env", "--ignore-signal=PIPE,QUIT,USR1", "--block-signal=USR2,ALRM")
     result = careless.ok("-np", 1, "grep", "-E", "^Sig(Ign|Blk)", "/proc/self/status")
-    assert [int(line.split()[1], 16) for line in result.lines] == [0, 0]
+    # Not all bits: glibc keeps two numbers for itself, and its posix_spawn ignores them.
+    usable = sum(1 << (number - 1) for number in signal.valid_signals())
+    assert [int(line.split()[1], 16) & usable for line in result.lines] == [0, 0]
 
 
 def test_a_caller_that_ignores_sigchld_still_gets_the_status(pyrun):
