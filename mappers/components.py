@@ -76,6 +76,9 @@ class Framework(Generic[C]):
             self._loaded[name] = self._load(name)
         return self._loaded[name]
 
+    def name_of(self, component: C) -> str:
+        return next(name for name, each in self._loaded.items() if each is component)
+
     def listing(self) -> list[Listing]:
         packages = dict.fromkeys(self._built_in, "pyrun")
         packages.update((name, point.dist.name) for name, point in self._plug_ins().items())

@@ -62,7 +62,9 @@ class Incoming:
     def _failed(self, error: BaseException) -> None:
         if not isinstance(error, PyrunError):
             traceback.print_exception(error)
-            error = PyrunError(f"A bug in pyrun failed the request: {error!r}.", "Please report it.")
+            error = PyrunError(
+                f"A bug in pyrun failed the request: {error!r}.", "Please report it."
+            )
         self.refuse(error)
 
 

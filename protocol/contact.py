@@ -24,7 +24,8 @@ class Contact(Record):
         return f"Contact({self.universe!r}, {self.where()})"
 
     def where(self) -> str:
-        return f"{', '.join(self.addresses)} port {self.port}"
+        outward = [each for each in self.addresses if each != "127.0.0.1"]
+        return f"{', '.join(outward or self.addresses)} port {self.port}"
 
     def to_json(self) -> str:
         import json

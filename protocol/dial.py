@@ -5,6 +5,7 @@ import os
 import ssl
 
 from pyrun.protocol import tls
+from pyrun.protocol.addresses import is_own_address
 from pyrun.protocol.contact import Contact
 from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.link import StreamLink
@@ -13,14 +14,15 @@ _STAGGER = 0.1  # Seconds that each address has to itself before the next is tri
 
 
 class NobodyListensError(DisconnectedError):
-    """A host answered that the port is closed: the daemon is gone, not merely out of reach."""
+    """Every address answered that the port is closed: the daemon is gone, not merely out of reach."""
 
 
 async def dial(contact: Contact, peer: str, timeout: float) -> StreamLink:
     """A link to the first address at which the holder of the key says hello."""
     context = tls.context(contact.key, server=False)
     errors: dict[str, Exception] = {}
-    untried = list(contact.addresses)
+    addresses = _worth_trying(contact.addresses)
+    untried = list(addresses)
     trying: dict[asyncio.Task[StreamLink], str] = {}
     try:
         async with asyncio.timeout(timeout):
@@ -46,11 +48,16 @@ async def dial(contact: Contact, peer: str, timeout: float) -> StreamLink:
         for task in trying:
             if not task.cancel() and not task.exception():
                 task.result().close()
-    refused = any(isinstance(error, ConnectionRefusedError) for error in errors.values())
-    reasons = [f"{address} ({_why(errors.get(address))})" for address in contact.addresses]
+    refused = all(isinstance(errors.get(each), ConnectionRefusedError) for each in addresses)
+    reasons = [f"{address} ({_why(errors.get(address))})" for address in addresses]
     raise (NobodyListensError if refused else DisconnectedError)(
         f"Cannot connect to {peer} at port {contact.port} of {', '.join(reasons)}."
     )
+
+
+def _worth_trying(addresses: list[str]) -> list[str]:
+    """Those that are ours too (loopback, a container bridge) lead to the peer only if all do."""
+    return [each for each in addresses if not is_own_address(each)] or addresses[:1]
 
 
 async def _connect(address: str, port: int, context: ssl.SSLContext, peer: str) -> StreamLink:

@@ -29,6 +29,7 @@ class Link:
         self.closed = False
         self.heard = False  # Set by anything that arrives; whoever watches for silence clears it.
         self.local_address = ""  # Our own IP address, as this peer reaches it.
+        self.peer_address = ""
 
     def send(self, record: Record) -> None:
         raise NotImplementedError
@@ -73,7 +74,8 @@ class StreamLink(Link, asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         address = transport.get_extra_info("sockname")
         if isinstance(address, tuple):
-            self.local_address = address[0].removeprefix("::ffff:")
+            self.local_address = address[0]
+            self.peer_address = (transport.get_extra_info("peername") or [""])[0]
             # Daemons have heartbeats. A client on a host that went silent is noticed by this.
             connection = transport.get_extra_info("socket")
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -28,7 +28,7 @@ class NodeInfo(Record):
 
 class StartFailure(Record):
     hosts: list[str]
-    step: Literal["launcher", "interpreter", "import", "connect", "parent"]
+    step: Literal["launcher", "interpreter", "import", "connect", "listen", "lost", "parent"]
     launcher: str  # The program that was to start them: "ssh", "srun".
     words: str  # Its last output.
     timed_out: bool = False
@@ -49,6 +49,7 @@ class Adopt(Record):
     below: list[Host]
     time_left: float  # To report on them.
     head: Contact | None = None  # Where to rejoin after losing the parent; None is to leave.
+    patience: float = 0.0  # For how long to try.
 
 
 class Redirect(Record):

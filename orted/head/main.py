@@ -10,7 +10,7 @@ from pyrun.orted import running
 from pyrun.orted.early import EarlyShepherd
 from pyrun.orted.head.clients import Client
 from pyrun.orted.head.head import Head
-from pyrun.orted.head.this_host import own_host
+from pyrun.orted.head.this_host import is_this_host
 from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.protocol import local
@@ -52,7 +52,8 @@ async def _serve_creator(connection: socket.socket, shepherd: EarlyShepherd) -> 
 def new_head(create: Create, shepherds: ShepherdPool, hosts_ranks: bool = True) -> Head:
     """With no hosts named, this one is the only node, unless it is to have no ranks."""
     if create.hosts:
-        name = own_host(create.hosts) if create.settings.launcher != "local" else None
+        pretend = create.settings.launcher == "local"
+        name = None if pretend else next((h.name for h in create.hosts if is_this_host(h)), None)
     else:
         name = os.uname().nodename if hosts_ranks else None
     return Head(create, Daemon(name or NO_NODE, shepherds, root=True))

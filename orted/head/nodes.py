@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from pyrun.orted.running import background, log
+from pyrun.protocol.addresses import is_loopback
 from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.hostlist import fold
 from pyrun.protocol.jobmap import JobMap
@@ -35,7 +36,9 @@ class Nodes:
         for node in nodes:
             stated = self._hosts[node.name].slots if node.name in self._hosts else node.slots
             # A single job's placement has the slots already, and may have them for each app.
-            offer = NodeOffer(node.name, node.cores, node.threads, stated if self._resident else None)
+            offer = NodeOffer(
+                node.name, node.cores, node.threads, stated if self._resident else None
+            )
             self._head.queue.add_node(offer, node.cores if stated is None else stated)
             self.up[node.name] = node
             self.unsurveyed.add(node.name)
@@ -99,9 +102,5 @@ class Nodes:
             return LOOPBACK
         # One that knows only its loopback address is on our own host.
         ours = (child.link.local_address for child in self._head.root.children.all)
-        known = (address for address in (first.address, *ours) if not _is_loopback(address))
+        known = (each for each in (first.address, *ours) if each and not is_loopback(each))
         return next(known, LOOPBACK)
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address in ("", "::1")

@@ -84,7 +84,9 @@ class Run:
         self.head.advance()
         if self.root.id in queue.waiting:
             ahead = len(queue.waiting) - 1
-            self.tell(client.Queued(self.ticket, self.root.id, alone.size, queue.ledger.free, ahead))
+            self.tell(
+                client.Queued(self.ticket, self.root.id, alone.size, queue.ledger.free, ahead)
+            )
 
     def refuse(self, error: PyrunError) -> None:
         if self.machine.state is State.WAITING:
@@ -127,7 +129,16 @@ class Run:
         attempt = self.machine.restarts
         head.send(
             tree.Launch(
-                job.id, job.name, spec, job_map, size, attempt, job.parent, job.preput, address, port
+                job.id,
+                job.name,
+                spec,
+                job_map,
+                size,
+                attempt,
+                job.parent,
+                job.preput,
+                address,
+                port,
             )
         )
         head.set_state(job, "starting")
@@ -282,7 +293,9 @@ class Run:
         status = failures[0].status if failures else 0
         size = root.map.size if root.map else 0
         restarts = self.machine.restarts
-        return JobResult(root.id, status, size, failures, exits, root.launched, time.time(), restarts)
+        return JobResult(
+            root.id, status, size, failures, exits, root.launched, time.time(), restarts
+        )
 
     def _after(self, name: str, delay: float, then: Callable[[], None]) -> None:
         self._timers[name] = asyncio.get_running_loop().call_later(delay, then)

@@ -42,9 +42,7 @@ class LocalRank:
 
 
 class Part:
-    def __init__(
-        self, daemon: "Daemon", launch: tree.Launch, up: Callable[[Record], None]
-    ) -> None:
+    def __init__(self, daemon: "Daemon", launch: tree.Launch, up: Callable[[Record], None]) -> None:
         self.daemon = daemon
         self.launch = launch
         self.job = launch.job
@@ -96,7 +94,9 @@ class Part:
             rank.failed = True
             failure = failure.replace(ranks=[rank.rank], pid=rank.pid, tail=self._tail(rank))
             if rank.exit:
-                failure = failure.replace(time=rank.exit.ended, signal=max(-rank.exit.returncode, 0))
+                failure = failure.replace(
+                    time=rank.exit.ended, signal=max(-rank.exit.returncode, 0)
+                )
         self._failures.append(failure)
         self._up(tree.Failed(self.job, failure))
 

@@ -1,0 +1,62 @@
+"""Saying which daemons did not start, at which step, and what to do about it."""
+
+import sys
+
+from pyrun.protocol.errors import PyrunError
+from pyrun.protocol.hostlist import fold
+from pyrun.protocol.membership import StartFailure
+from pyrun.protocol.settings import UniverseSettings
+
+_LINES = 6  # Of what ssh or srun said,
+_GROUPS = 5  # for this many different failures.
+
+
+def explain(failures: list[StartFailure], settings: UniverseSettings) -> PyrunError:
+    alike: dict[object, list[StartFailure]] = {}
+    for failure in sorted(failures, key=lambda each: (each.step == "parent", each.hosts)):
+        last_line = failure.words.rpartition("\n")[2].replace(failure.hosts[0], "")
+        alike.setdefault((failure.step, failure.timed_out, last_line), []).append(failure)
+    paragraphs, remedies = [], []
+    for group in list(alike.values())[:_GROUPS]:
+        hosts = fold(sorted({host for failure in group for host in failure.hosts}))
+        cause, remedy = _step(group[0], settings)
+        words = "".join(f"\n    {line}" for line in group[0].words.splitlines()[-_LINES:])
+        paragraphs.append(f"No daemon started on {hosts}: {cause}{':' + words if words else '.'}")
+        remedies.append(remedy)
+    if rest := [each for group in list(alike.values())[_GROUPS:] for each in group]:
+        paragraphs.append(f"Nor on {fold(sorted(host for each in rest for host in each.hosts))}.")
+    return PyrunError("\n".join(paragraphs), "\n".join(filter(None, dict.fromkeys(remedies))))
+
+
+def _step(failure: StartFailure, settings: UniverseSettings) -> tuple[str, str]:
+    python = " ".join(settings.remote_python or [sys.executable])
+    late = f" within {settings.start_timeout:g} s" if failure.timed_out else ""
+    longer = " A slow start needs a longer --start-timeout." if failure.timed_out else ""
+    match failure.step:
+        case "launcher":
+            check = f"`ssh {failure.hosts[0]} true` works without asking anything"
+            if failure.launcher != "ssh":
+                check = f"{failure.launcher} can run a command there"
+            what = f"did not get through{late}" if late else "failed"
+            return f"{failure.launcher} {what}", f"Check that {check}.{longer}"
+        case "interpreter":
+            return (
+                f"{failure.launcher} got there, but the interpreter {python} did not run",
+                "Give --remote-python a Python, 3.11 or later, that those hosts have.",
+            )
+        case "import":
+            return (
+                f"{python} could not import pyrun{late}",
+                f"Install pyrun-orte there, or name another Python with --remote-python.{longer}",
+            )
+        case "connect":
+            return (
+                f"it could not connect back to {failure.address}{late}",
+                "Behind a firewall, or with several networks, see --interface and --port-range.",
+            )
+        case "listen":
+            return "it could not listen for the daemons below it", ""
+        case "lost":
+            return "it was lost while the others were starting", ""
+        case "parent":
+            return "not tried, as the daemon that was to start it failed", ""

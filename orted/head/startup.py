@@ -1,0 +1,106 @@
+"""Bringing up the daemons of a universe with more than the head's own host, and opening its port."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+
+from pyrun.orted.head.clients import Client
+from pyrun.orted.head.head import Head
+from pyrun.orted.head.start_failures import explain
+from pyrun.orted.launchers import LAUNCHERS, LaunchRequest
+from pyrun.orted.node.door import Door
+from pyrun.orted.node.growth import Growth
+from pyrun.orted.running import background
+from pyrun.protocol import tls
+from pyrun.protocol.client import Starting, Step
+from pyrun.protocol.contact import Contact, read_contact, write_contact
+from pyrun.protocol.errors import UsageError
+from pyrun.protocol.hostlist import fold
+from pyrun.protocol.membership import Adopt, NodeInfo, NodesLost, Progress, StartFailure
+from pyrun.protocol.placement import Host
+from pyrun.protocol.record import Record
+
+FANOUT = 32
+RESIDENT_FANOUT = 256  # Flat, so that a lost node takes no other with it.
+RESIDENT_PATIENCE = 600.0  # Seconds for which a daemon that is cut off tries to rejoin.
+
+
+async def start_daemons(
+    head: Head, hosts: list[Host], tell: Callable[[Record], None]
+) -> list[NodeInfo]:
+    """Returns early, with nothing, if the head is stopped meanwhile."""
+    create, root = head.create, head.root
+
+    def step(text: str) -> None:
+        if create.want_steps:
+            tell(Step(time.time(), text))
+
+    settings = create.settings
+    settings = settings.replace(
+        fanout=settings.fanout or (RESIDENT_FANOUT if create.resident else FANOUT)
+    )
+    if hosts:
+        launcher = LAUNCHERS.select(LaunchRequest(hosts, settings, os.environ), settings.launcher)
+        settings = settings.replace(launcher=LAUNCHERS.name_of(launcher))
+        step(f"Starting daemons by {settings.launcher} on {fold(host.name for host in hosts)}")
+    root.settings = settings
+
+    earlier = _earlier_contact(create.contact_file)
+    door = Door(settings, earlier.port if earlier else 0)
+    root.growth = growth = Growth(
+        root, door, Adopt(head.name, settings, hosts, settings.start_timeout)
+    )
+    growth.open_to_all = create.resident or create.recovering
+    growth.on_client = lambda link, first: Client(head, link).receive(first)
+    growth.start()
+    for _ in range(4):  # Let the commands start, to work while we make the key.
+        await asyncio.sleep(0)
+    contact = growth.open(earlier.key if earlier else tls.make_key())
+    step(f"Listening at {contact.where()}")
+    if growth.open_to_all:
+        patience = RESIDENT_PATIENCE if create.resident else settings.heartbeat_timeout
+        growth.terms = growth.terms.replace(head=contact, patience=patience)
+
+    up, lost = 0, []
+
+    def hear(news: Record) -> None:
+        nonlocal up
+        if isinstance(news, Progress):
+            up += news.count
+            tell(Starting(up, len(hosts)))
+        elif isinstance(news, NodesLost):
+            lost.append(StartFailure(news.names[:1], "lost", "", news.reason))
+
+    head.on_start_news = hear
+    gathering = asyncio.ensure_future(growth.gather())
+    stopping = background(_until(head.stopping))
+    await asyncio.wait([gathering, stopping], return_when=asyncio.FIRST_COMPLETED)
+    stopping.cancel()
+    head.on_start_news = None
+    if gathering.cancel():
+        return []
+    joined = gathering.result()
+    if joined.failures or lost:
+        raise explain(joined.failures + lost, settings)
+    step(f"All {len(hosts)} daemons are up")
+    if create.contact_file:
+        write_contact(contact, create.contact_file)
+    return joined.nodes
+
+
+async def _until(event: asyncio.Event) -> None:
+    await event.wait()
+
+
+def _earlier_contact(path: str | None) -> Contact | None:
+    """A head that restarts keeps its key and port, so that copies of its contact file still work."""
+    if not path or not os.path.exists(path) or not os.path.getsize(path):
+        return None
+    try:
+        contact = read_contact(path)
+    except UsageError as error:
+        raise UsageError(error.message, "Remove it, or name another contact file.") from None
+    status = os.stat(path)
+    private = status.st_uid == os.geteuid() and not status.st_mode & 0o077
+    return contact if private else None

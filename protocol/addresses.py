@@ -1,0 +1,53 @@
+"""This machine's IP addresses."""
+
+import socket
+import struct
+
+_RTM_GETADDR = 22
+_NLMSG_DONE = 3
+_NLMSG_ERROR = 2
+_DUMP_REQUEST = 0x301
+_IFA_ADDRESS = 1
+_IFA_LOCAL = 2  # On a point-to-point link ours, while IFA_ADDRESS is the peer's.
+_SCOPE_LINK = 253  # Of no use without the peer's own name for the interface.
+
+
+def is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
+
+
+def is_own_address(name: str) -> bool:
+    """Only an address of this machine's can be bound."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.bind(address)
+    except (OSError, UnicodeError):
+        return False
+    return True
+
+
+def own_addresses() -> list[tuple[str, str]]:
+    """Each interface's name with each of its addresses, IPv4 first, as `ip address` has them."""
+    found = []
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as kernel:
+        kernel.send(struct.pack("IHHII8x", 24, _RTM_GETADDR, _DUMP_REQUEST, 0, 0))
+        while True:
+            for kind, message in _records(kernel.recv(1 << 16), "IH10x"):
+                if kind in (_NLMSG_DONE, _NLMSG_ERROR):
+                    return sorted(found, key=lambda pair: ":" in pair[1])
+                family, scope, index = struct.unpack_from("B2xBI", message)
+                attributes = dict(_records(message[8:], "HH"))
+                if family in (socket.AF_INET, socket.AF_INET6) and scope != _SCOPE_LINK:
+                    packed = attributes.get(_IFA_LOCAL) or attributes[_IFA_ADDRESS]
+                    found.append((socket.if_indextoname(index), socket.inet_ntop(family, packed)))
+
+
+def _records(data: bytes, header: str) -> list[tuple[int, bytes]]:
+    """Netlink's messages and attributes alike: a length, a type and a body, padded to 4 bytes."""
+    records, start = [], 0
+    while start < len(data):
+        length, kind = struct.unpack_from(header, data, start)
+        records.append((kind, data[start + struct.calcsize(header) : start + length]))
+        start += (length + 3) & ~3
+    return records
