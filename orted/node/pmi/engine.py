@@ -63,7 +63,8 @@ class Engine:
                 data, self._unshared = b"".join(self._unshared), []
                 return EnterBarrier(data)
             case "abort":
-                return Abort(request.number("exitcode"), request.fields.get("message", ""))
+                message = request.fields.get("message", "")  # MPICH's says only "abort".
+                return Abort(request.number("exitcode"), "" if message == "abort" else message)
             case "publish_name":
                 port = encode(request.text("port"))
                 publish = names.Publish(request.text("service"), port, lifetime="job")

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pyrun.orted.inside import litter
-from pyrun.orted.node.pmi import engine
-from pyrun.orted.node.pmi.wire import Parser, encode
+from pyrun.orted.node.pmi import engine, segments
+from pyrun.orted.node.pmi.wire import Command, Parser, encode
 from pyrun.protocol.calls import HEAD, Reply
 from pyrun.protocol.errors import REFUSED, ProtocolError, PyrunError
 from pyrun.protocol.services import Spawn
@@ -25,13 +25,14 @@ class Server:
         self._engine = engine.Engine(part.launch)
         self._parsers: dict[int, Parser] = defaultdict(Parser)
         self._cancels: dict[int, Callable[[], None]] = {}  # A rank has one call open at most.
-        self._segments = mpich_segments(part.launch.name)
-        if part.shepherd:  # It outlives a daemon that is killed.
-            part.shepherd.send(("litter", self._segments))
+        self._segments: list[str] = []
+        self._note_segments(segments.of_job(part.launch.name))
 
     def receive(self, rank: int, data: bytes) -> None:
         try:
             for request in self._parsers[rank].feed(data):
+                if isinstance(request, Command) and request.name == "put":
+                    self._note_segments(segments.named_by(request.text("value")))
                 self._act(rank, self._engine.handle(rank, request))
                 self._note_state(rank)
         except PyrunError as error:
@@ -59,6 +60,11 @@ class Server:
             case engine.Abort(status, message):
                 self._part.abort(rank, status, message)
 
+    def _note_segments(self, starts: list[str]) -> None:
+        self._segments += starts
+        if starts and self._part.shepherd:  # It outlives a daemon that is killed.
+            self._part.shepherd.send(("litter", starts))
+
     def _note_state(self, rank: int) -> None:
         local = self._part.ranks[rank]
         local.in_mpi = rank in self._engine.initialized
@@ -83,11 +89,3 @@ class Server:
     def _refuse(self, rank: int, error: PyrunError) -> None:
         self._sockets.hang_up(rank)
         self._part.fail("abort", REFUSED, self._part.ranks[rank], error.message, _REMEDY)
-
-
-def mpich_segments(job_name: str) -> list[str]:
-    """How MPICH 5's files for a job begin: with the FNV-1a hash of its name."""
-    value = 2166136261
-    for byte in encode(job_name):
-        value = (value ^ byte) * 16777619 & 0xFFFFFFFF
-    return [f"/dev/shm/mpich_{kind}_{value:x}_" for kind in ("shm", "vci")]

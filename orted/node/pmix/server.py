@@ -153,7 +153,7 @@ class Server:
                 part.ranks[rank].in_mpi = False
                 self._answer(call.id)
             case pmix.Abort(status, message), int(rank):
-                part.abort(rank, status, message)
+                part.abort(rank, status, "" if message == "N/A" else message)  # Open MPI's filler.
                 self._answer(call.id)
             case pmix.Log(text), int(rank):
                 self._log(part, rank, text)

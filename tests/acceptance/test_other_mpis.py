@@ -1,0 +1,89 @@
+"""The MPI libraries that CI does without: Debian's Open MPI 4.1 and MPICH 4, and Intel MPI.
+
+Debian's are in the packages openmpi-bin, libopenmpi-dev, mpich and libmpich-dev.
+"""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.mpi_checks import CHECKS, eager_output, sum_of
+from support.needs import need_program
+from support.programs import EXAMPLES, send_modes_output, shell
+
+LIBRARIES = ["debian-openmpi", "debian-mpich", "intel"]
+# Intel MPI can open a port only with this, under its own launcher too.
+SETTINGS = {"I_MPI_FABRICS": "shm:ofi"}
+THREE_HOSTS = ["-H", "node01:2,node02:2,node03:2"]
+
+
+@pytest.fixture(scope="module", params=LIBRARIES)
+def library(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def build(library, environment, tmp_path_factory):
+    """Compiles a C file with the library."""
+    if library == "intel":
+        prefix = environment("intel", "impi-rt", "impi-devel")
+        compiler, lib = need_program("gcc"), prefix / "lib"
+        flags = [f"-I{prefix}/include", f"-L{lib}", "-lmpi", f"-Wl,-rpath,{lib}"]
+    else:
+        compiler, flags = need_program(library.replace("debian-", "mpicc.")), []
+    folder = tmp_path_factory.mktemp(library)
+
+    def build(source):
+        if not (program := folder / source.stem).exists():
+            subprocess.run([compiler, "-o", program, source, *flags], check=True)
+        return program
+
+    return build
+
+
+def test_the_four_send_modes(pyrun, build):
+    result = pyrun.ok("-np", 3, build(EXAMPLES / "send_modes.c"))
+    assert (result.stdout, result.stderr) == (send_modes_output(3), "")
+
+
+def test_messages_around_the_eager_limits(pyrun, build):
+    assert pyrun.ok("-np", 2, build(CHECKS), "eager").stdout == eager_output(2)
+
+
+@pytest.mark.parametrize(("how", "status"), [("abort", 42), ("exit", 1)])
+def test_a_failure_is_named_and_leaves_no_shared_memory(pyrun, build, how, status):
+    before = segments()
+    pyrun("-np", 3, build(CHECKS), how).expect(status, "rank 2")
+    pyrun.until_nothing_is_left()
+    assert segments() <= before
+
+
+def test_a_rank_that_never_reaches_mpi_init_fails_the_job_and_leaves_nothing(pyrun, build):
+    before = segments()
+    program = shell('[ "$PYRUN_RANK" = 1 ] && exec sleep 1; exec "$1" allreduce', build(CHECKS))
+    pyrun("-np", 2, program).expect(1, "rank 1", "wait")
+    assert segments() <= before
+
+
+def segments():
+    starts = ("Intel_MPI_", "mpich_shar_", "vader_")
+    return {path for path in Path("/dev/shm").iterdir() if path.name.startswith(starts)}
+
+
+def test_spawn(pyrun, library, build):
+    if library == "debian-mpich":
+        pytest.skip("this build cannot spawn under its own launcher either")
+    result = pyrun.ok("-np", 2, build(CHECKS), "spawn-multiple", env=SETTINGS)
+    assert "5 together, total 212" in result.lines
+
+
+@pytest.mark.parametrize("order", ["slot", "node"])
+def test_an_allreduce_on_three_uneven_hosts(cluster, build, order):
+    result = cluster.pyrun.ok(THREE_HOSTS, "-np", 5, "--map-by", order, build(CHECKS), "allreduce")
+    assert result.stdout == sum_of(5)
+
+
+def test_an_allreduce_under_slurm(slurm, build):
+    salloc = slurm.pyrun.under("salloc", "--quiet", "-N3", "-n3")
+    assert salloc.ok(build(CHECKS), "allreduce").stdout == sum_of(3)

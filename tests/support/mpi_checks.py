@@ -1,0 +1,19 @@
+"""The C program of mpi_checks.c, and what it prints when all is well."""
+
+from pathlib import Path
+
+CHECKS = Path(__file__).with_suffix(".c")
+
+# Open MPI would spend a second of each start on looking for faster networks.
+QUICK = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"}
+# MPICH's default network module cannot open a port, under its own launcher either.
+OVER_LIBFABRIC = {"MPIR_CVAR_CH4_NETMOD": "ofi"}
+DYNAMIC = QUICK | OVER_LIBFABRIC
+
+
+def sum_of(size):
+    return f"{size} ranks add up to {size * (size + 1) // 2}\n"
+
+
+def eager_output(size):
+    return f"{size * 8 * 130} messages arrived intact\n"
