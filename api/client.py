@@ -1,4 +1,4 @@
-"""Reaching a head: one that is running, or a new one. The talk that follows is in protocol/client.py."""
+"""Reaching a head, running or new. The talk that follows is in protocol/client.py."""
 
 import os
 import socket

@@ -29,7 +29,7 @@ def is_own_address(name: str) -> bool:
 
 def own_addresses() -> list[tuple[str, str]]:
     """Each interface's name with each of its addresses, IPv4 first, as `ip address` has them."""
-    found = []
+    found: list[tuple[str, str]] = []
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as kernel:
         kernel.send(struct.pack("IHHII8x", 24, _RTM_GETADDR, _DUMP_REQUEST, 0, 0))
         while True:

@@ -14,7 +14,7 @@ _STAGGER = 0.1  # Seconds that each address has to itself before the next is tri
 
 
 class NobodyListensError(DisconnectedError):
-    """Every address answered that the port is closed: the daemon is gone, not merely out of reach."""
+    """Every address answered that the port is closed: the daemon is gone, not just cut off."""
 
 
 async def dial(contact: Contact, peer: str, timeout: float) -> StreamLink:

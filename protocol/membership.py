@@ -1,4 +1,4 @@
-"""The messages by which node daemons form a tree, watch each other and leave, and its arithmetic."""
+"""How node daemons form a tree, watch each other and leave: the messages, and the arithmetic."""
 
 from collections.abc import Sequence
 from typing import Literal, TypeVar

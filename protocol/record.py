@@ -16,7 +16,17 @@ a list, tuple, dict or union of these.
 import sys
 from collections.abc import Callable
 from types import NoneType, UnionType
-from typing import Any, ClassVar, Literal, Self, Union, dataclass_transform, get_type_hints
+from typing import (
+    Any,
+    ClassVar,
+    Literal,
+    Self,
+    Union,
+    dataclass_transform,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from pyrun.protocol.errors import ProtocolError
 
@@ -34,7 +44,7 @@ class Record:
     def __init_subclass__(cls) -> None:
         cls._fields += tuple(name for name in cls.__annotations__ if not name.startswith("_"))
         cls._tag = f"{cls.__module__.removeprefix(_PACKAGE)}.{cls.__name__}"
-        cls.__match_args__ = cls._fields  # type: ignore[misc]
+        cls.__match_args__ = cls._fields  # type: ignore[attr-defined]
         if cls.__module__.startswith(_PACKAGE):
             _by_tag[cls._tag] = cls
 
@@ -111,10 +121,10 @@ def _hints(kind: type[Record]) -> list[Any]:
 
 def _check_for(hint: Any) -> _Check:
     """A function that returns its argument as a `hint`, or raises ValueError."""
-    origin, args = getattr(hint, "__origin__", None), getattr(hint, "__args__", ())
+    origin, args = get_origin(hint), get_args(hint)
     if hint is Any:
         return lambda value: value
-    if isinstance(hint, UnionType) or origin is Union:
+    if origin in (UnionType, Union):
         return _union(args)
     if origin is Literal:
         return lambda value: value if value in args else _wrong()

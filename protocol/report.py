@@ -1,4 +1,4 @@
-"""How a job ended: its failures, and what became of each rank. All times are on the head's clock."""
+"""How a job ended: its failures, and what became of each rank. Times are on the head's clock."""
 
 import struct
 from collections.abc import Iterable, Iterator

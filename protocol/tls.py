@@ -1,4 +1,4 @@
-"""TLS between hosts. A universe has one throwaway key, which both ends of a link present and pin."""
+"""TLS between hosts. A universe has one throwaway key, which both ends present and pin."""
 
 import os
 import ssl

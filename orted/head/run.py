@@ -1,4 +1,4 @@
-"""One submission, from the queue to its result: feeds its machine, and carries out what that says."""
+"""One submission, from the queue to its result: feeds its machine, and does what that says."""
 
 import asyncio
 import signal

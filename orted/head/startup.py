@@ -1,4 +1,4 @@
-"""Bringing up the daemons of a universe with more than the head's own host, and opening its port."""
+"""Bringing up a universe's daemons on other hosts, and opening its port."""
 
 import asyncio
 import os
@@ -94,7 +94,7 @@ async def _until(event: asyncio.Event) -> None:
 
 
 def _earlier_contact(path: str | None) -> Contact | None:
-    """A head that restarts keeps its key and port, so that copies of its contact file still work."""
+    """A head that restarts keeps its key and port, so that copies of its file still work."""
     if not path or not os.path.exists(path) or not os.path.getsize(path):
         return None
     try:

@@ -55,7 +55,7 @@ class Slurm:
 
 def _components(environ: Mapping[str, str]) -> list[set[str]]:
     """The nodes of each part of a heterogeneous job, or of the one part of any other."""
-    lists = []
+    lists: list[str] = []
     while text := environ.get(f"SLURM_JOB_NODELIST_HET_GROUP_{len(lists)}"):
         lists.append(text)
     plain = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST", "")

@@ -1,4 +1,4 @@
-"""One job's passage through one daemon: messages are copied on the way down and merged on the way up.
+"""One job's passage through one daemon: messages are copied going down, and merged going up.
 
 Its members are the children that have ranks of the job at or below them, and the job's part on this
 very node, which looks like one more child. There is no I/O here.
@@ -123,4 +123,4 @@ class Branch:
             if kind is tree.Ended:
                 self._up(tree.Ended(self._job, merge_failures(self._failures), self._exits))
             else:
-                self._up(kind(self._job))  # type: ignore[call-arg]
+                self._up(kind(self._job))

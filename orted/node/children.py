@@ -1,4 +1,4 @@
-"""The daemons directly below one daemon: which nodes each leads to, and whether each still lives."""
+"""The daemons directly below one daemon: which nodes each leads to, and whether each lives."""
 
 import asyncio
 from collections.abc import Callable, Iterable

@@ -1,7 +1,7 @@
 """Reading the stdout and stderr of one job's ranks on this node, in whole lines and within credit.
 
 Output is cut in chunks, never line by line. Without credit nothing is read, and the ranks block on
-their pipes. The pipes sit in an epoll of their own, so that pausing a thousand costs as much as one.
+their pipes. The pipes sit in an epoll of their own, so that one call pauses a thousand.
 """
 
 import asyncio

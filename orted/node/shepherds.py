@@ -40,7 +40,7 @@ class Shepherd:
         _shepherds.add(pid)
 
     @classmethod
-    def start(cls, argv: Sequence[str] = (), environment: Any = os.environ) -> "Shepherd":
+    def start(cls, argv: list[str] | None = None, environment: Any = os.environ) -> "Shepherd":
         argv = argv or [sys.executable, "-I", "-S", "-c", _BOOT, _INSIDE]
         ours, theirs = socket.socketpair()
         with ours, theirs:
