@@ -27,6 +27,7 @@ class Create(Record):
     detached: bool = False  # Once ready, it no longer ends when this link closes.
     contact_file: str | None = None  # Admit nodes and clients from other hosts, and say so here.
     want_steps: bool = False
+    names_only: bool = False  # It is a name server for other universes, and takes no jobs.
 
 
 class Ready(Record):

@@ -59,9 +59,17 @@ def connect(kind: str, name: str) -> socket.socket | None:
 
 def is_ours(connection: socket.socket) -> bool:
     """Whether the process at the other end belongs to our user."""
+    return _peer(connection)[1] == os.geteuid()
+
+
+def peer_pid(connection: socket.socket) -> int:
+    """The process at the other end, or 0 if it is in another pid namespace."""
+    return _peer(connection)[0]
+
+
+def _peer(connection: socket.socket) -> tuple[int, ...]:
     data = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    _pid, uid, _gid = _CREDENTIALS.unpack(data)
-    return bool(uid == os.geteuid())
+    return _CREDENTIALS.unpack(data)
 
 
 def names(kind: str) -> list[str]:

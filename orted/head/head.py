@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 
 from pyrun.orted.exchange import Exchange
@@ -16,7 +17,7 @@ from pyrun.orted.head.run import Run
 from pyrun.orted.node.daemon import Daemon
 from pyrun.protocol import client, membership, tree
 from pyrun.protocol.calls import HEAD, Routed
-from pyrun.protocol.errors import DisconnectedError, PyrunError
+from pyrun.protocol.errors import DisconnectedError, PyrunError, UsageError
 from pyrun.protocol.job import JobSpec
 from pyrun.protocol.link import MemoryLink
 from pyrun.protocol.record import Record
@@ -29,6 +30,7 @@ SERVICES = {
     "names": "pyrun.orted.head.names",
     "registry": "pyrun.orted.head.registry.service",
     "services": "pyrun.orted.head.spawning",
+    "status": "pyrun.orted.head.status",
 }
 _JOBS_IN_A_FAMILY = 1 << 15  # Open MPI keeps 16 bits for the number in a job's name.
 
@@ -56,10 +58,11 @@ class Head:
         self.jobs: dict[int, Job] = {}
         self.clients: set[Client] = set()
         self.observers: list[Observer] = []
+        self.started = time.time()
+        self.ready = False
         self.stopping = asyncio.Event()
         # While the daemons start, whoever starts them hears what they say.
         self.on_start_news: Callable[[Record], None] | None = None
-        self._ready = False
         self._numbers = itertools.count(1)
         self._launches = itertools.count()
         self._family = os.urandom(4).hex()
@@ -71,19 +74,19 @@ class Head:
         self._tree.on_message = self._from_tree
         self._tree.on_close = lambda _: self.stopping.set()  # Only a bug of ours breaks it.
         self.send = self._tree.send
-        self.exchange = Exchange(HEAD, self.send, self.load_service)
+        self.exchange = root.head_exchange = Exchange(HEAD, self.send, self.load_service)
         root.attach(link, create.settings).add_done_callback(lambda _: self._break())
 
     # Life.
 
     def open(self) -> None:
         """The daemons are up: take the jobs that came meanwhile, and all later ones."""
-        self._ready = True
+        self.ready = True
         for job in list(self.jobs.values()):
             job.run.enqueue()
 
     def creator_gone(self) -> None:
-        if not (self._ready and self.create.detached):
+        if not (self.ready and self.create.detached):
             self.stopping.set()
 
     async def end_jobs(self, reason: str) -> None:
@@ -119,7 +122,9 @@ class Head:
     def admit(self, run: Run) -> None:
         if self.stopping.is_set():
             run.refuse(DisconnectedError(f"The universe {self.name} is stopping."))
-        elif self._ready:
+        elif self.create.names_only:
+            run.refuse(UsageError(f"{self.name} is only a name server.", "Use --name-server."))
+        elif self.ready:
             run.enqueue()
 
     def set_state(self, job: Job, state: JobState) -> None:

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 SERVICES = {
     "pmix": "pyrun.orted.node.pmix.server",
     "rank": "pyrun.orted.node.rank_api.dialect",
+    "status": "pyrun.orted.node.usage",
     "survey": "pyrun.orted.node.survey",
 }
 _FAREWELL = 10.0  # Seconds that the daemons below have to leave.
@@ -55,6 +56,7 @@ class Daemon:
         self.cores, self.threads = count_cpus()
         self.clock_offset = 0.0  # From this host's clock to the head's.
         self.exchange = Exchange(name, self._route, self._load_service)
+        self.head_exchange: Exchange | None = None  # If the head is in this process.
         self.children = Children(self._from_child, self._lose_child)
         self.parts: dict[int, Part] = {}
         self.growth: Growth | None = None

@@ -40,6 +40,7 @@ class Runner:
             MARK: uuid.uuid4().hex,
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "TMPDIR": str(tmpdir),
+            "XDG_STATE_HOME": f"{tmpdir}-state",  # For the logs of `pyorted start`.
             "TERM": "xterm",
         }
         self._commands = []

@@ -1,0 +1,245 @@
+"""`pyorted start`, `status` and `stop`: a universe that stays in the background."""
+
+import os
+import signal
+import time
+from contextlib import closing, suppress
+
+import click
+
+from pyrun import client
+from pyrun.launcher.daemon_flags import DAEMON_FLAGS, read_settings
+from pyrun.launcher.messages import STDERR, printable, write_text
+from pyrun.launcher.options import Options
+from pyrun.launcher.placement_flags import HOST_FLAGS, placement_options
+from pyrun.launcher.pyorted import universes
+from pyrun.launcher.pyorted.display import (
+    cell,
+    duration,
+    json_option,
+    screen_width,
+    show,
+    show_json,
+    table,
+)
+from pyrun.launcher.pyorted.pyrun_flags import CommandWithFlags
+from pyrun.mappers.hosts import counted
+from pyrun.mappers.mapping import universe_hosts
+from pyrun.mappers.request import read_placement
+from pyrun.protocol import local
+from pyrun.protocol.channel import Channel
+from pyrun.protocol.client import Create, Ready, Starting, Step
+from pyrun.protocol.errors import DisconnectedError, UsageError, WaitTimeoutError
+from pyrun.protocol.hostlist import fold
+from pyrun.protocol.status import GetStatus, NodeStatus, Status, StopUniverse
+
+contact_file_option = click.option(
+    "--contact-file",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, readable=False),
+    help="Admit nodes and clients from other hosts, and write the addresses and the key to FILE.",
+)
+
+
+@click.command(cls=CommandWithFlags, flags=[*HOST_FLAGS, *DAEMON_FLAGS])
+@click.argument("name")
+@contact_file_option
+@click.option(
+    "--log",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, readable=False),
+    help="Add the log to FILE (default: a file in ~/.local/state/pyrun).",
+)
+@click.option("-v", "--verbose", is_flag=True, help="Show each step of the start, with its time.")
+@json_option
+def start(
+    name: str,
+    contact_file: str | None,
+    log: str | None,
+    verbose: bool,
+    as_json: bool,
+    given: Options,
+) -> None:
+    """Start a universe in the background, and return when it is ready.
+
+    Its nodes are the hosts that you name, or else the scheduler's allocation, or else this machine.
+    """
+    local.listen("head", name).close()  # Refuse a name that is taken before touching its log.
+    create = Create(
+        name,
+        universe_hosts(read_placement(*placement_options(given, [given]), os.environ)),
+        read_settings(given, os.environ),
+        resident=True,
+        detached=True,
+        contact_file=contact_file and os.path.abspath(contact_file),
+        want_steps=verbose,
+    )
+    path, descriptor = _open_log(name, log)
+    channel, pid = client.start_head(descriptor)
+    with closing(channel):
+        try:
+            channel.send(create)
+            _await_ready(channel, path, verbose)
+        except BaseException:
+            with suppress(ChildProcessError, ProcessLookupError):  # If SIGCHLD is ignored.
+                os.kill(pid, signal.SIGTERM)
+                os.waitpid(pid, 0)
+            raise
+        found: Status = universes.ask(channel, GetStatus())
+    if as_json:
+        show_json(found)
+    else:
+        slots = counted(sum(node.slots for node in found.nodes), "slot")
+        show(f"The universe {name} is ready, with {slots} on {counted(len(found.nodes), 'node')}.")
+
+
+def _open_log(name: str, path: str | None) -> tuple[str, int]:
+    """The default log starts anew, and the one before it is kept: it may explain a crash."""
+    try:
+        if path is None:
+            state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+            os.makedirs(f"{state}/pyrun", 0o700, exist_ok=True)
+            path = f"{state}/pyrun/{name}@{os.uname().nodename}.log"  # Hosts share homes.
+            with suppress(FileNotFoundError):
+                os.replace(path, f"{path}.old")
+        return path, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write the log at {error.filename}: {error.strerror}.",
+            "Name another file with --log.",
+        ) from None
+
+
+def _await_ready(channel: Channel, log: str, verbose: bool) -> None:
+    began, progress = time.time(), os.isatty(STDERR) and not verbose
+    try:
+        while not isinstance(message := channel.receive(), Ready):
+            if isinstance(message, Starting) and progress:
+                write_text(f"\rpyorted: starting daemons: {message.up} of {message.total} are up")
+            elif isinstance(message, Step):
+                write_text(f"pyorted: {message.time - began:7.3f} s  {printable(message.text)}\n")
+    except DisconnectedError:
+        raise DisconnectedError(
+            "The head ended before the universe was ready.", f"Its log is {log}."
+        ) from None
+    finally:
+        if progress:
+            write_text("\r\x1b[K")
+    if message.refusal:
+        raise message.refusal.error()
+
+
+@click.command()
+@universes.universe_argument
+@json_option
+def status(universe: str | None, as_json: bool) -> None:
+    """Show a universe and its nodes, or list all universes on this host.
+
+    The exit status is 125 if the one that you name is not running.
+    """
+    found = list(universes.survey(universe, lambda head: universes.ask(head, GetStatus())))
+    if as_json:
+        show_json(found[0] if universe else {"universes": found})
+    elif universe:
+        show(*_details(found[0]))
+    elif found:
+        heads = "UNIVERSE KIND STATE NODES SLOTS USED JOBS QUEUED UPTIME"
+        right, width = heads.split()[3:], screen_width()
+        show(*table(heads, map(_summary, found), right=right, elastic=["UNIVERSE"], width=width))
+    else:
+        show("No universe of yours is running on this host.")
+
+
+def _summary(found: Status) -> list[object]:
+    up = [node for node in found.nodes if node.state == "up"]
+    return [
+        found.name,
+        "resident" if found.resident else "one-shot",
+        found.state,
+        len(up),
+        sum(node.slots for node in up),
+        sum(node.used for node in up),
+        found.running,
+        found.queued,
+        duration(found.now - found.started),
+    ]
+
+
+def _details(found: Status) -> list[str]:
+    name, kind, state, nodes, slots, used, running, queued, uptime = _summary(found)
+    facts = {
+        "Universe": f"{name} ({kind}), {state}, up {uptime}",
+        "Head": f"pid {found.pid} on {found.host}, pyrun {found.release}",
+        "Nodes": f"{nodes} up, with {used} of {slots} slots in use",
+        "Jobs": f"{running} running, {queued} queued",
+        "Contact": found.contact_file,
+        "Log": found.log,
+    }
+    lines = [f"{key:<10}{cell(text)}" for key, text in facts.items() if text]
+    alike: dict[NodeStatus, list[str]] = {}
+    for node in found.nodes:
+        alike.setdefault(node.replace(name="", pid=0), []).append(node.name)
+    rows = [
+        [fold(names), node.state, node.slots, node.used, node.used_cpus, node.used_gpus]
+        for node, names in alike.items()
+    ]
+    if rows:
+        heads, elastic = "NODES STATE SLOTS USED BOUND-CPUS GPUS", ["NODES", "BOUND-CPUS"]
+        lines += [
+            "",
+            *table(heads, rows, right=["SLOTS", "USED"], elastic=elastic, width=screen_width()),
+        ]
+    lost = [cell(f"Lost {fold(names)}. {n.reason}") for n, names in alike.items() if n.reason]
+    return [*lines, "", *lost] if lost else lines
+
+
+@click.command()
+@universes.universe_argument
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Kill a head on this host at once, even if it hangs. Its jobs get no grace period.",
+)
+@json_option
+def stop(universe: str | None, force: bool, as_json: bool) -> None:
+    """End a universe and its jobs, and return when all of it is gone."""
+    if not universe:
+        raise UsageError("No universe is named.", "Give its name: `pyorted status` lists them.")
+    name = universes.resolve(universe)
+    with universes.connect(name) as channel:
+        pid = local.peer_pid(channel.connection)
+        if pid == os.getpid():  # The other end is our own tunnel to another host.
+            pid = 0
+        if not force:
+            _ask_to_stop(channel, name)
+        elif pid:
+            os.kill(pid, signal.SIGKILL)
+        else:
+            raise UsageError("--force needs the head's process.", "Run it on the head's host.")
+    while pid and _is_alive(pid):  # Its name is free only once it has exited.
+        time.sleep(0.005)
+    if as_json:
+        show_json({"universe": name, "state": "stopped"})
+    else:
+        show(cell(f"The universe {name} has stopped."))
+
+
+def _ask_to_stop(channel: Channel, name: str) -> None:
+    try:
+        universes.ask(channel, StopUniverse())
+        while True:
+            channel.receive()
+    except DisconnectedError:
+        pass
+    except WaitTimeoutError as error:
+        raise WaitTimeoutError(
+            error.message, f"Kill it with `pyorted stop --force {name}`."
+        ) from None
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            return stat.read().rpartition(b")")[2].split()[:1] not in ([], [b"Z"], [b"X"])
+    except OSError:
+        return False

@@ -1,0 +1,113 @@
+"""Which universe a tool is meant for, and the connection to its head."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import wraps
+from typing import Any, TypeVar
+
+import click
+
+from pyrun import client
+from pyrun.launcher.messages import printable, write_text
+from pyrun.protocol import local
+from pyrun.protocol.channel import Channel
+from pyrun.protocol.errors import DisconnectedError, NotFoundError, PyrunError, UsageError
+from pyrun.protocol.record import Record
+
+T = TypeVar("T")
+Command = Callable[..., Any]
+
+ANSWER_TIMEOUT = 15.0
+_MOST_LISTED = 8
+
+
+def resolve(universe: str) -> str:
+    """A one-shot run listens as PID.xxxx, and its pid is enough."""
+    if not universe.isdecimal() or universe in (running := local.names("head")):
+        return universe
+    matches = [name for name in running if name.startswith(universe + ".")]
+    if not matches:
+        raise NotFoundError(
+            f"No pyrun of yours with pid {universe} has a universe of its own on this host.",
+            "`pyorted ps` lists the universes and their jobs.",
+        )
+    return _only(matches)
+
+
+def choose(universe: str | None) -> str:
+    """The universe that was named, or else the only one that is running."""
+    if universe:
+        return resolve(universe)
+    if not (running := local.names("head")):
+        raise NotFoundError(
+            "No universe of yours is running on this host.",
+            "Start one with `pyorted start NAME`, or give a contact file with --universe.",
+        )
+    return _only(running)
+
+
+def _only(names: list[str]) -> str:
+    if len(names) > 1:
+        listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
+        raise UsageError(
+            f"{len(names)} universes are running on this host: {listed}.",
+            "Choose one with --universe NAME, or set PYRUN_UNIVERSE.",
+        )
+    return names[0]
+
+
+def connect(universe: str | None) -> "closing[Channel]":
+    return closing(client.connect(choose(universe)))
+
+
+def ask(channel: Channel, request: Record, timeout: float | None = ANSWER_TIMEOUT) -> Any:
+    return client.ask(channel, request, timeout)
+
+
+def survey(universe: str | None, look: Callable[[Channel], T]) -> Iterator[T]:
+    """What `look` finds in the named universe, or else in each one on this host."""
+    for name in [universe] if universe else local.names("head"):
+        try:
+            with connect(name) as channel:
+                found = look(channel)
+        except PyrunError as error:
+            if universe:
+                raise
+            if not isinstance(error, NotFoundError | DisconnectedError):  # Ended since the listing.
+                write_text(f"pyorted: Left out {name}. {printable(error.message)}\n")
+        else:
+            yield found
+
+
+def complete(_ctx: click.Context, _param: click.Parameter, incomplete: str) -> list[str]:
+    return [name for name in local.names("head") if name.startswith(incomplete)]
+
+
+def _option(variable: str | None) -> Callable[[Command], Command]:
+    return click.option(
+        "-u",
+        "--universe",
+        metavar="UNIVERSE",
+        envvar=variable,
+        shell_complete=complete,
+        help="A universe's name, a running pyrun's pid, or a contact file.",
+    )
+
+
+universe_option = _option("PYRUN_UNIVERSE")
+
+
+def universe_argument(function: Command) -> Command:
+    """For a command with no other argument: the universe may be given with --universe or bare."""
+
+    @wraps(function)
+    def command(bare: str | None, universe: str | None, **others: Any) -> Any:
+        if "" in (bare, universe):  # As from an unset shell variable, which must not mean "any".
+            raise UsageError("The universe's name is empty.", "Give a name, or leave it out.")
+        if bare and universe and bare != universe:
+            raise UsageError(f"Both {bare} and {universe} are named.", "Give one universe.")
+        return function(universe=bare or universe or os.environ.get("PYRUN_UNIVERSE"), **others)
+
+    bare = click.argument("bare", metavar="[UNIVERSE]", required=False, shell_complete=complete)
+    return bare(_option(None)(command))
