@@ -7,7 +7,7 @@ That includes click, which takes longer to import than a resident universe takes
 import os
 from collections.abc import Mapping, Sequence
 
-from pyrun.launcher.daemon_flags import DAEMON_FLAGS, read_settings
+from pyrun.launcher.daemon_flags import DAEMON_FLAGS
 from pyrun.launcher.environment_flags import (
     app_variables,
     inherited_names,
@@ -16,13 +16,14 @@ from pyrun.launcher.environment_flags import (
 )
 from pyrun.launcher.invocation import DisplayOptions, Invocation
 from pyrun.launcher.job_flags import JOB_FLAGS
-from pyrun.launcher.options import OptionReader, Options, comma_list
+from pyrun.launcher.options import OptionReader, Options
 from pyrun.launcher.placement_flags import PLACEMENT_FLAGS, placement_options, read_showing
 from pyrun.launcher.torchrun import apply_torchrun
 from pyrun.mappers.request import read_placement
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.job import STDIN_ALL, STDIN_NONE, App, JobSpec
 from pyrun.request import absolute, build_app, build_job, initial_environment
+from pyrun.settings import comma_list, read_settings
 
 FLAGS = [*PLACEMENT_FLAGS, *JOB_FLAGS, *DAEMON_FLAGS]
 COMPLETE_VARIABLE = "_PYRUN_COMPLETE"

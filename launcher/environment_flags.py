@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from pyrun.launcher.options import Options, comma_list
+from pyrun.launcher.options import Options
 from pyrun.protocol.errors import UsageError
+from pyrun.settings import comma_list
 
 _MCA_PREFIXES = {"mca": "OMPI_MCA_", "prtemca": "PRTE_MCA_", "pmixmca": "PMIX_MCA_"}
 

@@ -10,11 +10,9 @@ from typing import Any
 
 from pyrun.launcher.flags import Flag, Kind
 from pyrun.protocol.errors import UsageError
+from pyrun.settings import MAX_NUMBER, to_seconds
 
 Options = dict[str, Any]  # By `Flag.key`.
-
-MAX_NUMBER = 2**31 - 1
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Section:
@@ -136,7 +134,7 @@ def convert(flag: Flag, name: str, text: str) -> Any:
                 raise ValueError
             return int(text)
         if kind == "seconds":
-            return _seconds(text)
+            return to_seconds(text)
         if not text and kind != "text":
             raise ValueError
         return text
@@ -156,18 +154,6 @@ def _word(kind: Kind, text: str) -> Any:
         raise ValueError from None
 
 
-def _seconds(text: str) -> float:
-    if text.count(":") == 2:
-        hours, minutes, seconds = map(_seconds, text.split(":"))
-        total = hours * 3600 + minutes * 60 + seconds
-    else:
-        unit = _UNITS.get(text[-1:])
-        total = float(text[:-1]) * unit if unit else float(text)
-    if not 0 <= total <= MAX_NUMBER:  # Which NaN fails too.
-        raise ValueError
-    return total
-
-
 def _wanted(kind: Kind) -> str:
     if isinstance(kind, tuple):
         return f"one of {', '.join(kind)}"
@@ -182,19 +168,3 @@ def _missing_value(flag: Flag, name: str) -> MissingValue:
     error = MissingValue(f"{name} lacks a value.", f"Write {name} {' '.join(flag.values)}.")
     error.flag = flag
     return error
-
-
-def split_words(text: str, origin: str) -> list[str]:
-    """The words of a value that holds a command, quoted as in a shell."""
-    import shlex
-
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise UsageError(f"{origin} cannot be {text!r}: {error}.", "Mend the quoting.") from None
-
-
-def comma_list(values: Iterable[str]) -> list[str]:
-    """The items of a flag that may be repeated, or given a list with commas, or both."""
-    items = (item.strip() for value in values for item in value.split(","))
-    return list(dict.fromkeys(filter(None, items)))

@@ -10,10 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pyrun.launcher.command_line import FLAGS, parse
-from pyrun.launcher.options import MAX_NUMBER
 from pyrun.protocol.errors import PyrunError, UsageError
 from pyrun.protocol.job import STDIN_ALL, STDIN_NONE
 from pyrun.protocol.settings import UniverseSettings
+from pyrun.settings import MAX_NUMBER
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +87,7 @@ def test_a_colon_separates_programs_with_their_own_options(tmp_path):
         ("--check=1 a", "takes no value"),
         ("--timeout nan a", "time in seconds"),
         ("--timeout -1 a", "time in seconds"),
-        ("--start-timeout 0 a", "cannot be 0"),
+        ("--start-timeout 0 a", "more than 0"),
         ("--stdin first a", "all or none"),
         ("--output-ranks 7-4 a", "0,4-7"),
         ("--output job.log a", "> FILE"),
