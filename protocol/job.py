@@ -66,5 +66,6 @@ class JobSpec(Record):
     name: str = ""  # What listings call it; by default, its programs.
     want_map: bool = False  # Send the client the map before the launch.
     want_ranks: bool = False  # Report on every rank, not only on those that failed.
+    want_returned: bool = False  # Ranks get the stream tree.RETURNED, and none gets stdin.
     want_steps: bool = False  # Tell the client of each step of the launch.
     dry_run: bool = False  # Stop after mapping.

@@ -12,6 +12,7 @@ from pyrun.protocol.report import Failure, NodeExits
 
 STDOUT = 1
 STDERR = 2
+RETURNED = 3  # The stream, and the descriptor, on which a rank of `pyrun.call` gives its result.
 
 # Output that a sender may have under way. Each message counts for its data and a fixed cost, so
 # that short lines cannot pile up either. A receiver gives credit back in steps.

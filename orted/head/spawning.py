@@ -58,6 +58,7 @@ def _child_spec(parent: JobSpec, request: Spawn) -> JobSpec:
         master_addr=None,
         master_port=None,
         preload=[],
+        want_returned=False,
         name="",
     )
 

@@ -11,7 +11,7 @@ from pyrun.orted.node.environment import NodeContext, app_environment, rank_envi
 from pyrun.orted.node.output import open_terminal
 from pyrun.protocol.errors import NOT_EXECUTABLE, NOT_FOUND, REFUSED, LimitError
 from pyrun.protocol.job import STDIN_ALL, App
-from pyrun.protocol.tree import STDERR, STDOUT
+from pyrun.protocol.tree import RETURNED, STDERR, STDOUT
 
 if TYPE_CHECKING:
     from pyrun.orted.node.part import LocalRank, Part
@@ -82,7 +82,12 @@ class Starter:
         ours, theirs = os.pipe()
         descriptors.append(theirs)
         rank.stderr = part.output.add(seat.rank, STDERR, ours)
-        if spec.stdin in (seat.rank, STDIN_ALL):
+        if spec.want_returned:
+            ours, theirs = os.pipe()
+            descriptors.append(theirs)
+            part.output.add(seat.rank, RETURNED, ours)
+            numbers.append(RETURNED)
+        elif spec.stdin in (seat.rank, STDIN_ALL):
             descriptors.append(part.stdin.open(seat.rank))
             numbers.append(0)
         for dialect in part.dialects:
