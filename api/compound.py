@@ -1,6 +1,6 @@
 """The registry's commands as users write them, and the entries that they get back."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
 
 from pyrun.protocol import values as codec
@@ -58,7 +58,6 @@ class Compound:
     def __init__(self) -> None:
         self._commands: list[tuple[Any, ...]] = []
         self._with_entries: list[int] = []  # The commands whose results are entries.
-        self._pack = codec.packer()
 
     def __len__(self) -> int:
         return len(self._commands)
@@ -72,7 +71,10 @@ class Compound:
         overwrite: bool = True,
         lifetime: Lifetime = "job",
     ) -> Self:
-        packed = _packed(values, self._pack)
+        try:
+            packed = {key: codec.pack(value) for key, value in values.items()}
+        except AttributeError:
+            raise UsageError(f"A put needs a dict of keys and values, not {values!r:.80}.") from None
         self._commands.append(("put", segment, words(tokens), packed, overwrite, lifetime))
         return self
 
@@ -97,11 +99,11 @@ class Compound:
         limit: int | None = None,
         **narrowing: Unpack[Narrowing],
     ) -> Self:
-        return self._read("get", segment, Query(tokens, **narrowing).terms, limit, False)
+        return self._read("get", segment, _terms(tokens, narrowing), limit, False)
 
     def require(self, segment: str, tokens: Words = (), **narrowing: Unpack[Narrowing]) -> Self:
         """A get of one entry, which fails the compound with NotFoundError if there is none."""
-        return self._read("get", segment, Query(tokens, **narrowing).terms, 1, True)
+        return self._read("get", segment, _terms(tokens, narrowing), 1, True)
 
     def take(
         self,
@@ -111,10 +113,10 @@ class Compound:
         limit: int | None = None,
         **narrowing: Unpack[Narrowing],
     ) -> Self:
-        return self._read("take", segment, Query(tokens, **narrowing).terms, limit)
+        return self._read("take", segment, _terms(tokens, narrowing), limit)
 
     def delete(self, segment: str, tokens: Words = (), **narrowing: Unpack[Narrowing]) -> Self:
-        self._commands.append(("delete", segment, Query(tokens, **narrowing).terms))
+        self._commands.append(("delete", segment, _terms(tokens, narrowing)))
         return self
 
     def delete_segment(self, segment: str) -> Self:
@@ -135,7 +137,7 @@ class Compound:
         return self
 
     def _request(self) -> Execute:
-        packed = self._pack(self._commands)
+        packed = codec.pack(self._commands)
         if len(packed) > MAX_MESSAGE_SIZE:
             raise LimitError(
                 f"The request has {len(packed):,} bytes, and the limit is {MAX_MESSAGE_SIZE:,}.",
@@ -167,10 +169,8 @@ def entries(found: list[Any]) -> list[Entry]:
     return [Entry(tokens, unpacked(packed)) for tokens, packed in found]
 
 
-def _packed(values: Mapping[str, Any], pack: Callable[[Any], bytes]) -> dict[str, bytes]:
-    if not hasattr(values, "items"):
-        raise UsageError(f"A put needs a dict of keys and their values, not {values!r:.80}.")
-    return {key: pack(value) for key, value in values.items()}
+def _terms(tokens: Words, narrowing: Narrowing) -> list[Any]:
+    return Query(tokens, **narrowing).terms if narrowing else [words(tokens), None, (), None, ()]
 
 
 def _conditions(where: Conditions) -> list[list[Any]]:

@@ -131,6 +131,10 @@ class BlockingLine(Line):
         if self._channel and self._pid == os.getpid():
             self._channel.close()
 
+    def __del__(self) -> None:  # A rank's line is never closed, and that is no cause for a warning.
+        if self._channel:
+            self._channel.connection.close()
+
     async def reply(self, pending: Pending, timeout: float | None) -> Reply | None:
         deadline = None if timeout is None else time.monotonic() + timeout
         while self.is_open(pending) and not pending.replies:

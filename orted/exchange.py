@@ -84,7 +84,7 @@ class Session:
             call = Incoming(self, message)
             if call.id:
                 self.calls[call.id] = call
-            self._exchange._serve(message.request, call)
+            self._exchange.serve(message.request, call)
 
     def close(self) -> None:
         while self.calls:
@@ -178,7 +178,7 @@ class Exchange:
         if waiting := self._outgoing.pop(number, None):
             self._send(waiting[0], Cancel(number))
 
-    def _serve(self, request: Record, call: Incoming) -> None:
+    def serve(self, request: Record, call: Incoming) -> None:
         try:
             if type(request) not in self._handlers:
                 self._load(request._tag.partition(".")[0])

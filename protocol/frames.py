@@ -87,7 +87,8 @@ class FrameReader:
 
 
 def _pack(value: object) -> bytes:
-    return msgpack.packb(value, default=to_wire, unicode_errors="surrogateescape")
+    # The buffer grows as needed. Its default size makes the heap grow and shrink for each message.
+    return msgpack.packb(value, default=to_wire, unicode_errors="surrogateescape", buf_size=512)
 
 
 def _unpack(data: bytes) -> Any:

@@ -13,6 +13,7 @@ None, bool, int, float, str, bytes, a Literal, a record, `Any` (plain msgpack da
 a list, tuple, dict or union of these.
 """
 
+import operator
 import sys
 from collections.abc import Callable
 from types import NoneType, UnionType
@@ -50,7 +51,7 @@ class Record:
 
     def __init__(self, *args: Any, **named: Any) -> None:
         fields, values = self._fields, self.__dict__
-        values.update(zip(fields, args, strict=False))
+        values.update(zip(fields, args))  # noqa: B905 (the keyword costs a third of a record)
         if named or len(args) != len(fields):
             try:
                 for name in fields[len(args) :]:
@@ -82,7 +83,7 @@ def to_wire(record: object) -> list[Any]:
     """The array that stands for a record; msgpack calls this for each one it meets."""
     if not isinstance(record, Record):
         raise TypeError(f"a {type(record).__name__} cannot be sent")
-    return [record._tag, *record._values()]
+    return [record._tag, *map(record.__dict__.__getitem__, record._fields)]
 
 
 def from_wire(data: Any) -> Record:
@@ -94,8 +95,10 @@ def from_wire(data: Any) -> Record:
     if checks is None:
         checks = _checks_by_class[kind] = [_check_for(hint) for hint in _hints(kind)]
     try:
-        return kind(*[check(value) for check, value in zip(checks, data[1:], strict=True)])
-    except ValueError:
+        if len(data) != len(checks) + 1:
+            raise ValueError
+        return kind(*map(operator.call, checks, data[1:]))
+    except (ValueError, RecursionError):
         raise ProtocolError(f"A {kind._tag} message has the wrong fields.") from None
 
 

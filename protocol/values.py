@@ -1,32 +1,31 @@
 """Users' values, as the opaque bytes that daemons pass on and store."""
 
-from collections.abc import Callable
 from typing import Any
 
 import msgpack
 
 from pyrun.protocol.errors import UsageError
 
-
-def packer() -> Callable[[Any], bytes]:
-    """A function that packs values, for one thread. Making it costs more than packing one."""
-    pack_plain = msgpack.Packer(default=_plain, unicode_errors="surrogateescape").pack
-
-    def pack_value(value: Any) -> bytes:
-        try:
-            return pack_plain(value)
-        except (TypeError, ValueError, OverflowError) as error:
-            raise UsageError(
-                f"This value cannot be sent: {error}.",
-                "Use None, booleans, 64-bit numbers, str, bytes, and lists and dicts of these; "
-                "turn anything else into bytes first, with pickle for example.",
-            ) from None
-
-    return pack_value
+_KEPT_UP_TO = 1 << 20  # A packer never gives its buffer back, so one that grew more is dropped.
+_idle_packers: list[msgpack.Packer] = []  # Making one costs more than packing a small value.
 
 
 def pack(value: Any) -> bytes:
-    return packer()(value)
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(default=_plain, unicode_errors="surrogateescape")
+    try:
+        data = packer.pack(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(
+            f"This value cannot be sent: {error}.",
+            "Use None, booleans, 64-bit numbers, str, bytes, and lists and dicts of these; "
+            "turn anything else into bytes first, with pickle for example.",
+        ) from None
+    if len(data) <= _KEPT_UP_TO:
+        _idle_packers.append(packer)
+    return data
 
 
 def unpack(data: bytes) -> Any:

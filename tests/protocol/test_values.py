@@ -3,7 +3,7 @@ import array
 import pytest
 
 from pyrun.protocol.errors import UsageError
-from pyrun.protocol.values import pack, packer, unpack
+from pyrun.protocol.values import pack, unpack
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,6 @@ def test_tuples_and_arrays_come_back_as_lists():
 
 @pytest.mark.parametrize(("value", "cause"), [([1, {2}], "a set"), (1 << 64, "64 bits")])
 def test_what_cannot_travel_is_named_and_spoils_no_later_value(value, cause):
-    pack = packer()
     with pytest.raises(UsageError, match=cause):
         pack(value)
     assert unpack(pack("next")) == "next"

@@ -60,7 +60,6 @@ class Subscriptions:
         self._filed: dict[str, dict[tuple[str | None, str | None], dict[int, Subscription]]] = {}
         self._due: dict[int, Subscription] = {}
         self._ids = count(1)
-        self._pack = values.packer()
 
     def add(
         self,
@@ -111,7 +110,7 @@ class Subscriptions:
     def notify(self, subscription: Subscription, notice: Any, snapshot: bool = False) -> None:
         if subscription.ending:
             return
-        packed = self._pack(notice)
+        packed = values.pack(notice)
         subscription.queue.append(packed)
         subscription.queued += len(packed) + NOTICE_OVERHEAD
         self._due[subscription.id] = subscription
