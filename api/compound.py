@@ -74,7 +74,9 @@ class Compound:
         try:
             packed = {key: codec.pack(value) for key, value in values.items()}
         except AttributeError:
-            raise UsageError(f"A put needs a dict of keys and values, not {values!r:.80}.") from None
+            raise UsageError(
+                f"A put needs a dict of keys and values, not {values!r:.80}."
+            ) from None
         self._commands.append(("put", segment, words(tokens), packed, overwrite, lifetime))
         return self
 
@@ -161,8 +163,10 @@ def words(given: Words) -> list[str]:
         raise UsageError(f"Tokens and keys are strings, not {given!r:.80}.") from None
 
 
-def unpacked(packed: dict[str, bytes]) -> dict[str, Any]:
-    return {key: codec.unpack(value) for key, value in packed.items()}
+def unpacked(packed: dict[str, Any]) -> dict[str, Any]:
+    for key, value in packed.items():  # It has just come off the wire, and is ours.
+        packed[key] = codec.unpack(value)
+    return packed
 
 
 def entries(found: list[Any]) -> list[Entry]:

@@ -144,7 +144,7 @@ def reference(flags: Sequence[Flag]) -> str:
         "",
         _SUMMARY,
         "",
-        *_table(["Example", "Meaning"], [[f"`{line}`", what] for line, what in _EXAMPLES]),
+        *markdown_table(["Example", "Meaning"], [[f"`{line}`", what] for line, what in _EXAMPLES]),
         f"{_RULES} `--` ends the options. Nothing may be abbreviated, and case matters.",
         "",
         "An option that is *per program* belongs to the program that follows it; the others hold",
@@ -154,8 +154,8 @@ def reference(flags: Sequence[Flag]) -> str:
     ]
     for topic, members in _by_topic(flags):
         lines += [f"## {topic}", ""]
-        lines += _table(["Option", "Also", "Meaning"], list(map(_reference_row, members)))
-    lines += ["## Exit status", "", *_table(["Status", "Meaning"], _STATUSES)]
+        lines += markdown_table(["Option", "Also", "Meaning"], list(map(_reference_row, members)))
+    lines += ["## Exit status", "", *markdown_table(["Status", "Meaning"], _STATUSES)]
     lines += ["## Shell completion", "", "```sh", _COMPLETION, "```", ""]
     lines += ["For other shells, use `zsh_source` or `fish_source`.", ""]
     return "\n".join(lines)
@@ -171,7 +171,7 @@ def _reference_row(flag: Flag) -> list[str]:
     ]
 
 
-def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+def markdown_table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     cells = [heads, ["---"] * len(heads), *rows]
     return [*("| " + " | ".join(c.replace("|", "\\|") for c in row) + " |" for row in cells), ""]
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, islice
 
 from pyrun.mappers import ranking
 from pyrun.mappers.gpus import assign_gpus
@@ -15,13 +15,38 @@ from pyrun.protocol.errors import LimitError, MappingError, PyrunError
 from pyrun.protocol.hostlist import fold, fold_numbers
 from pyrun.protocol.jobmap import JobMap, Layout, Sweep
 from pyrun.protocol.placement import MAX_RANKS, NodeOffer, Placement, RankEntry
-from pyrun.protocol.topology import Topology
+from pyrun.protocol.topology import LEVELS, Topology
 
 # A node's layout, and its turns in each app's ranking.
 _Outcome = tuple[Layout, list[ranking.Turns]]
 
 
 def build_map(placement: Placement, offers: Sequence[NodeOffer]) -> JobMap:
+    if first_few := _likely_nodes(placement, offers):
+        try:
+            return map_on(placement, first_few)
+        except MappingError:
+            pass  # They lack CPUs or GPUs, which later nodes may have.
+    return map_on(placement, offers)
+
+
+def _likely_nodes(placement: Placement, offers: Sequence[NodeOffer]) -> list[NodeOffer]:
+    """For a small job that fills a large universe in order: if it fits these, it goes there."""
+    app, *others = placement.apps
+    policy = placement.policy
+    if others or not app.count or 4 * app.count > len(offers):
+        return []
+    chooses_hosts = app.hosts or placement.granted or placement.nnodes or policy.mapper
+    spreads = policy.span or policy.per_object or policy.map_by not in (None, "slot", *LEVELS)
+    if chooses_hosts or spreads or policy.oversubscribe:
+        return []
+    open_ = (offer for offer in offers if offer.slots is None or offer.used_slots < offer.slots)
+    first_few = list(islice(open_, app.count))
+    return first_few if all(offer.slots is not None for offer in first_few) else []
+
+
+def map_on(placement: Placement, offers: Sequence[NodeOffer]) -> JobMap:
+    """The map by the full rules, with no short cut."""
     mapper = MAPPERS.select(placement.policy, placement.policy.mapper)
     rooms = rooms_by_app(placement, offers)
     nodes = list(dict.fromkeys(room.node for each in rooms for room in each))

@@ -6,15 +6,24 @@ from collections.abc import Collection
 from math import prod
 from typing import Any
 
-import pyhwloc
-from pyhwloc.hwobject import ObjType
-from pyhwloc.topology import TopologyFlags, TypeFilter
-
-from pyrun.mappers.sysfs import is_compute_gpu
+from pyrun.mappers.sysfs import is_compute_gpu, is_ours
 from pyrun.mappers.textfile import read_text
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.hostlist import excerpt
 from pyrun.protocol.topology import Gpu, Objects, Topology
+
+# Importing pyhwloc points this at its own plug-ins. We need none of them, and the ranks' MPI,
+# which has another hwloc, must not inherit it.
+_PLUGINS = "HWLOC_PLUGINS_PATH"
+_inherited = os.environ.get(_PLUGINS)
+try:
+    import pyhwloc
+    from pyhwloc.hwobject import ObjType
+    from pyhwloc.topology import TopologyFlags, TypeFilter
+finally:
+    os.environ.pop(_PLUGINS, None)
+    if _inherited is not None:
+        os.environ[_PLUGINS] = _inherited
 
 MAX_THREADS = 8192  # Linux's own limit.
 
@@ -84,21 +93,23 @@ def _convert(machine: Any, allowed: Collection[int] | None) -> Topology:
     levels["core"] = levels["core"] or levels["hwthread"]
     if not levels["hwthread"]:
         raise ValueError("a topology without CPUs")
-    gpus = [Gpu(str(i), cpus_of(_attached_to(each))) for i, each in enumerate(_gpus(machine))]
+    devices = _gpus(machine, of_this_machine=allowed is not None)
+    gpus = (Gpu(str(index), cpus_of(_attached_to(each))) for index, each in enumerate(devices))
     return Topology(gpus=tuple(gpus), **levels)
 
 
-def _gpus(machine: Any) -> list[Any]:
+def _gpus(machine: Any, of_this_machine: bool) -> list[Any]:
     """In the order of their PCI addresses, as nvidia-smi and rocm-smi number them."""
-    devices = [
-        device
-        for device in machine.iter_pci_devices()
-        if is_compute_gpu(device.vendor_id, device.attr.class_id)
-        or any(
-            (child.name or "").startswith(_COMPUTE_DEVICES) for child in device.iter_io_children()
-        )
-    ]
-    return sorted(devices, key=lambda d: (d.attr.domain, d.attr.bus, d.attr.dev, d.attr.func))
+    found = {}
+    for device in machine.iter_pci_devices():
+        pci = device.attr
+        address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.dev:02x}.{pci.func:x}"
+        children = (child.name or "" for child in device.iter_io_children())
+        named = any(name.startswith(_COMPUTE_DEVICES) for name in children)
+        is_gpu = named or is_compute_gpu(pci.vendor_id, pci.class_id)
+        if is_gpu and (not of_this_machine or is_ours(pci.vendor_id, address)):
+            found[address] = device
+    return [found[address] for address in sorted(found)]
 
 
 def _attached_to(device: Any) -> Any:

@@ -7,21 +7,30 @@ from pyrun.protocol.hostlist import expand_numbers
 from pyrun.protocol.topology import LEVELS, Gpu, Topology
 
 _Group = frozenset[int]
-_GPU_VENDORS = (0x10DE, 0x1002)  # NVIDIA and AMD.
+_NVIDIA, _AMD = 0x10DE, 0x1002
 _GPU_CLASSES = (0x0300, 0x0302, 0x0380, 0x1200)  # VGA, 3D, other display, accelerator.
 
 
 def is_compute_gpu(vendor: int, pci_class: int) -> bool:
     """Whether CUDA or ROCm would count a PCI device. A server's own VGA chip is not one."""
-    return vendor in _GPU_VENDORS and pci_class in _GPU_CLASSES
+    return vendor in (_NVIDIA, _AMD) and pci_class in _GPU_CLASSES
 
 
-def read_machine(allowed: Collection[int], root: str = "/sys") -> Topology:
+def is_ours(vendor: int, address: str, root: str = "") -> bool:
+    """A container or a Slurm job sees every GPU on the bus, but CUDA counts those it can open."""
+    driver = f"{root}/proc/driver/nvidia/gpus"
+    if vendor != _NVIDIA or not os.path.isdir(driver):
+        return True
+    minor = _read(f"{driver}/{address}/information").partition("Device Minor:")[2].split()[:1]
+    return bool(minor) and os.access(f"{root}/dev/nvidia{minor[0]}", os.R_OK | os.W_OK)
+
+
+def read_machine(allowed: Collection[int], root: str = "") -> Topology:
     groups: dict[str, set[_Group]] = {level: set() for level in LEVELS}
     for cpu in allowed:
-        for level, group in _groups_of(cpu, f"{root}/devices/system/cpu/cpu{cpu}").items():
+        for level, group in _groups_of(cpu, f"{root}/sys/devices/system/cpu/cpu{cpu}").items():
             groups[level].add(group)
-    nodes = f"{root}/devices/system/node"
+    nodes = f"{root}/sys/devices/system/node"
     numa = (_cpus(f"{nodes}/{name}/cpulist") for name in _names(nodes, "node"))
     groups["numa"] = {group for group in numa if group & {*allowed}} or {frozenset(allowed)}
     groups = {level: {g.intersection(allowed) for g in each} for level, each in groups.items()}
@@ -36,7 +45,7 @@ def read_machine(allowed: Collection[int], root: str = "/sys") -> Topology:
         level: tuple(tuple(sorted(group)) for group in sorted(each, key=lambda g: paths[min(g)]))
         for level, each in groups.items()
     }
-    return Topology(gpus=_gpus(f"{root}/bus/pci/devices", allowed), **levels)
+    return Topology(gpus=_gpus(root, allowed), **levels)
 
 
 def _groups_of(cpu: int, folder: str) -> dict[str, _Group]:
@@ -54,11 +63,12 @@ def _groups_of(cpu: int, folder: str) -> dict[str, _Group]:
     return {level: group for level, group in groups.items() if cpu in group}
 
 
-def _gpus(folder: str, allowed: Collection[int]) -> tuple[Gpu, ...]:
+def _gpus(root: str, allowed: Collection[int]) -> tuple[Gpu, ...]:
+    folder = f"{root}/sys/bus/pci/devices"
     gpus: list[Gpu] = []
     for name in _names(folder, ""):
         vendor, kind = (int(_read(f"{folder}/{name}/{f}") or "0", 16) for f in ("vendor", "class"))
-        if is_compute_gpu(vendor, kind >> 8):
+        if is_compute_gpu(vendor, kind >> 8) and is_ours(vendor, name, root):
             near = _cpus(f"{folder}/{name}/local_cpulist").intersection(allowed)
             gpus.append(Gpu(str(len(gpus)), tuple(sorted(near))))
     return tuple(gpus)

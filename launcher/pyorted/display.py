@@ -5,6 +5,7 @@ Names, commands and values are users' text. Every cell is made printable here, a
 
 import json
 import shutil
+import signal
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import click
 
 from pyrun.launcher.messages import printable, write_all
+from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.record import Record
 
 _STDOUT = 1
@@ -23,7 +25,12 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def show(*lines: str) -> None:
     text = "".join(f"{line}\n" for line in lines)
-    write_all(_STDOUT, text.encode(sys.getfilesystemencoding(), "backslashreplace"))
+    try:
+        write_all(_STDOUT, text.encode(sys.getfilesystemencoding(), "backslashreplace"))
+    except BrokenPipeError:
+        sys.exit(128 + signal.SIGPIPE)  # As with any program before `| head`.
+    except OSError as error:
+        raise PyrunError(f"Cannot write the output: {error.strerror}.") from None
 
 
 def show_json(document: object, indent: int | None = 2) -> None:

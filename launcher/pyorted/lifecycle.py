@@ -147,7 +147,7 @@ def status(universe: str | None, as_json: bool) -> None:
         right, width = heads.split()[3:], screen_width()
         show(*table(heads, map(_summary, found), right=right, elastic=["UNIVERSE"], width=width))
     else:
-        show("No universe of yours is running on this host.")
+        show(universes.NONE_RUNNING)
 
 
 def _summary(found: Status) -> list[object]:

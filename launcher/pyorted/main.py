@@ -7,7 +7,7 @@ import sys
 import click
 
 from pyrun.launcher.messages import printable, write_text
-from pyrun.launcher.pyorted import lifecycle, serve
+from pyrun.launcher.pyorted import info, jobs, lifecycle, registry, serve, top
 from pyrun.protocol.errors import REFUSED, PyrunError
 from pyrun.protocol.version import RELEASE
 
@@ -24,6 +24,12 @@ class _InOrder(click.Group):
         lifecycle.status,
         lifecycle.stop,
         serve.serve,
+        jobs.ps,
+        top.top,
+        jobs.kill,
+        registry.registry,
+        registry.names,
+        info.info,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -19,6 +19,7 @@ T = TypeVar("T")
 Command = Callable[..., Any]
 
 ANSWER_TIMEOUT = 15.0
+NONE_RUNNING = "No universe of yours is running on this host."
 _MOST_LISTED = 8
 
 
@@ -41,7 +42,7 @@ def choose(universe: str | None) -> str:
         return resolve(universe)
     if not (running := local.names("head")):
         raise NotFoundError(
-            "No universe of yours is running on this host.",
+            NONE_RUNNING,
             "Start one with `pyorted start NAME`, or give a contact file with --universe.",
         )
     return _only(running)
@@ -80,8 +81,23 @@ def survey(universe: str | None, look: Callable[[Channel], T]) -> Iterator[T]:
             yield found
 
 
+def peek(universe: str | None, look: Callable[[Channel], T]) -> T | None:
+    """For completion, which must never print an error."""
+    try:
+        with connect(universe) as channel:
+            return look(channel)
+    except PyrunError:
+        return None
+
+
 def complete(_ctx: click.Context, _param: click.Parameter, incomplete: str) -> list[str]:
     return [name for name in local.names("head") if name.startswith(incomplete)]
+
+
+def _not_empty(ctx: click.Context, _param: click.Parameter, universe: str | None) -> str | None:
+    if universe == "" and not ctx.resilient_parsing:  # An unset shell variable must not mean "any".
+        raise UsageError("The universe's name is empty.", "Give a name, or leave it out.")
+    return universe
 
 
 def _option(variable: str | None) -> Callable[[Command], Command]:
@@ -90,6 +106,7 @@ def _option(variable: str | None) -> Callable[[Command], Command]:
         "--universe",
         metavar="UNIVERSE",
         envvar=variable,
+        callback=_not_empty,
         shell_complete=complete,
         help="A universe's name, a running pyrun's pid, or a contact file.",
     )
@@ -103,11 +120,11 @@ def universe_argument(function: Command) -> Command:
 
     @wraps(function)
     def command(bare: str | None, universe: str | None, **others: Any) -> Any:
-        if "" in (bare, universe):  # As from an unset shell variable, which must not mean "any".
-            raise UsageError("The universe's name is empty.", "Give a name, or leave it out.")
         if bare and universe and bare != universe:
             raise UsageError(f"Both {bare} and {universe} are named.", "Give one universe.")
         return function(universe=bare or universe or os.environ.get("PYRUN_UNIVERSE"), **others)
 
-    bare = click.argument("bare", metavar="[UNIVERSE]", required=False, shell_complete=complete)
+    bare = click.argument(
+        "bare", metavar="[UNIVERSE]", required=False, callback=_not_empty, shell_complete=complete
+    )
     return bare(_option(None)(command))

@@ -1,13 +1,12 @@
 """Carries out one request's commands on the store. protocol/registry.py lists their forms."""
 
 from collections.abc import Callable, Collection, Container
-from itertools import islice
 from typing import Any
 
 import msgpack
 
-from pyrun.orted.head.registry.query import Budget, Found, Query, read
-from pyrun.orted.head.registry.store import NOBODY, Entry, Owner, Store, check_name, identity
+from pyrun.orted.head.registry.query import Budget, Found, Match, Query, find, read
+from pyrun.orted.head.registry.store import NOBODY, Owner, Store, check_name, identity
 from pyrun.protocol.errors import (
     AccessError,
     AlreadyExistsError,
@@ -24,7 +23,7 @@ from pyrun.protocol.registry import (
     UNIVERSE_SEGMENT,
 )
 
-_pack_count = msgpack.Packer().pack
+_pack_count = msgpack.Packer(buf_size=16).pack
 
 
 def owner_for(caller: Owner, lifetime: object, segment: str) -> Owner:
@@ -152,14 +151,16 @@ class Transaction:
         return total
 
     def get(self, segment: Any, terms: Any, limit: Any, required: Any) -> list[Found]:
-        matches = self._matches(check_segment(segment, self._built_in), terms, limit)
+        if type(segment) is not str or segment not in self._store.segments:
+            check_segment(segment, self._built_in)
+        matches = self._matches(segment, terms, limit)
         if required and not matches:
             raise NotFoundError(f"No entry of {segment!r} matches: {Query(terms)}.")
-        return [read(entry, keys, self._budget) for entry, keys in matches]
+        return read(matches, self._budget)
 
     def take(self, segment: Any, terms: Any, limit: Any) -> list[Found]:
         matches = self._matches(self._writable(segment), terms, limit)
-        found = [read(entry, keys, self._budget) for entry, keys in matches]
+        found = read(matches, self._budget)
         self._remove(matches)
         return found
 
@@ -192,13 +193,12 @@ class Transaction:
         self._budget.answer(3 * len(names) + len("".join(names).encode(errors="replace")))
         return sorted(names)
 
-    def _matches(self, segment: str, terms: Any, limit: Any) -> list[tuple[Entry, Collection[str]]]:
+    def _matches(self, segment: str, terms: Any, limit: Any) -> list[Match]:
         if limit is not None and (type(limit) is not int or not 0 <= limit < 1 << 63):
             raise UsageError(f"A limit must be a number of entries, not {limit!r:.80}.")
-        matches = Query(terms).matches(self._store.segments.get(segment), self._budget)
-        return list(matches if limit is None else islice(matches, limit))
+        return find(self._store.segments.get(segment), terms, limit, self._budget)
 
-    def _remove(self, matches: list[tuple[Entry, Collection[str]]]) -> None:
+    def _remove(self, matches: list[Match]) -> None:
         for entry, keys in matches:
             for key in list(keys):
                 self._store.write(entry, key, None)

@@ -57,7 +57,7 @@ class Registry:
         segment = self._admit_subscriber(request.segment)
         existing = self._store.segments.get(segment) if request.existing else None
         budget = Budget(size=inf)  # It is sent in pieces.
-        found = [read(entry, keys, budget) for entry, keys in query.matches(existing, budget)]
+        found = read(query.matches(existing, budget), budget)
         subscription = self._subscriptions.add(caller, segment, [query], request.kinds)
         for entry in found:
             self._subscriptions.notify(subscription, ("added", *entry, *NOBODY), snapshot=True)
@@ -175,9 +175,9 @@ class Registry:
         segment, budget = self._store.segments.get(trigger.segment), Budget()
         try:
             found = [
-                read(entry, keys, budget)
+                entry
                 for query in subscription.queries
-                for entry, keys in query.matches(segment, budget)
+                for entry in read(query.matches(segment, budget), budget)
             ]
         except LimitError as error:  # The watcher's fault, not that of whoever counted last.
             self._subscriptions.end(subscription, error)

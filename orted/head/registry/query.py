@@ -8,6 +8,7 @@ import fnmatch
 import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from pyrun.orted.head.registry.store import Entry, Segment, Tokens, check_name
@@ -16,7 +17,9 @@ from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.registry import MAX_MESSAGE_SIZE, MAX_STEPS
 
 MAX_TERMS = 10_000
+_FRAMING = 8  # What msgpack adds to a name or a value, roughly.
 
+_NO_MORE: list[Any] = [None, [], None, []]  # A query's terms after its first, if it has none.
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -26,6 +29,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     ">=": operator.ge,
 }
 
+Match = tuple[Entry, Collection[str]]  # With those of its keys that are wanted.
 # An entry as it is sent: its tokens, and some of its values.
 Found = tuple[Tokens, dict[str, bytes]]
 
@@ -129,9 +133,7 @@ class Query:
     def wants_key(self, key: str) -> bool:
         return self._keys is None or self._keys.covers(key)
 
-    def matches(
-        self, segment: Segment | None, budget: Budget
-    ) -> Iterator[tuple[Entry, Collection[str]]]:
+    def matches(self, segment: Segment | None, budget: Budget) -> Iterator[Match]:
         """Each entry that has a wanted key, with those keys, oldest first."""
         for entry in self._candidates(segment, budget) if segment else ():
             budget.step(self._cost)
@@ -162,19 +164,29 @@ class Query:
         return list(filter(wanted.covers, cells))
 
 
-def read(entry: Entry, keys: Iterable[str], budget: Budget) -> Found:
-    """What is sent of an entry."""
-    found = {}
-    size = 10 + 3 * len(entry.tokens) + _encoded_size("".join(entry.tokens))
-    for key in keys:
-        value = found[key] = entry.cells[key][0]
-        size += 8 + _encoded_size(key) + len(value)
-    budget.answer(size)
-    return entry.tokens, found
+def find(segment: Segment | None, terms: Any, limit: int | None, budget: Budget) -> list[Match]:
+    # One token is by far the most common query, and making a Query would take most of its time.
+    if segment and type(terms) is list and terms[1:] == _NO_MORE and type(terms[0]) is list:
+        token = terms[0][0] if len(terms[0]) == 1 else None
+        if type(token) is str and "*" not in token and "?" not in token:
+            entries = segment.by_token.get(token)
+            if entries and (limit is None or len(entries) <= limit):
+                budget.step(len(entries))
+                return [(entry, entry.cells) for entry in entries if entry.cells]
+    return list(islice(Query(terms).matches(segment, budget), limit))
 
 
-def _encoded_size(text: str) -> int:
-    return len(text) if text.isascii() else 4 * len(text)
+def read(matches: Iterable[Match], budget: Budget) -> list[Found]:
+    """What is sent of entries."""
+    found = []
+    for entry, keys in matches:
+        cells, sent, size = entry.cells, {}, entry.length + _FRAMING
+        for key in keys:
+            value = sent[key] = cells[key][0]
+            size += len(key) + len(value) + _FRAMING
+        budget.answer(size)
+        found.append((entry.tokens, sent))
+    return found
 
 
 def _condition(term: Any) -> Callable[[Entry], bool]:

@@ -4,6 +4,7 @@ An entry is known by its segment and its set of tokens, and lasts while it has a
 transaction is settled, emptied entries keep their place, so that undoing it keeps their order.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count
 
@@ -33,13 +34,13 @@ class Segment:
 
 
 class Entry:
-    __slots__ = ("cells", "segment", "serial", "size", "tokens")
+    __slots__ = ("cells", "length", "segment", "serial", "tokens")
 
-    def __init__(self, segment: Segment, tokens: Tokens, serial: int, size: int) -> None:
+    def __init__(self, segment: Segment, tokens: Tokens, serial: int) -> None:
         self.segment = segment
         self.tokens = tokens
         self.serial = serial
-        self.size = size  # Without its cells.
+        self.length = len("".join(tokens))
         self.cells: dict[str, Cell] = {}
 
 
@@ -65,7 +66,7 @@ def identity(tokens: object) -> Tokens:
     for token in tokens:
         if type(token) is not str or not 0 < len(token) <= MAX_NAME_LENGTH:
             check_name("token", token)
-    return (tokens[0],) if len(tokens) == 1 else tuple(sorted(set(tokens)))
+    return (tokens[0],) if len(tokens) == 1 else tuple(sorted({*tokens}))
 
 
 class Store:
@@ -73,7 +74,7 @@ class Store:
         self.segments: dict[str, Segment] = {}
         self.size = 0
         self.command = 0  # Whoever writes counts this up, to tell its commands apart.
-        self._owned: dict[Owner, dict[tuple[Entry, str], None]] = {}
+        self._owned: dict[Owner, dict[tuple[Entry, str], None]] = defaultdict(dict)
         self._journal: list[Change] = []
         self._maybe_empty: list[Entry] = []
         self._serials = count()
@@ -89,8 +90,7 @@ class Store:
             segment = self.segments[segment_name] = Segment(segment_name)
         entry = segment.entries.get(tokens)
         if entry is None:
-            size = ENTRY_OVERHEAD + NAME_OVERHEAD * len(tokens) + len("".join(tokens))
-            entry = segment.entries[tokens] = Entry(segment, tokens, next(self._serials), size)
+            entry = segment.entries[tokens] = Entry(segment, tokens, next(self._serials))
             by_token = segment.by_token
             for token in tokens:
                 if token in by_token:
@@ -109,19 +109,19 @@ class Store:
             cells[key] = new
             growth = len(new[0]) - len(old[0])
         else:
-            growth = 0
+            growth, bare = 0, ENTRY_OVERHEAD + NAME_OVERHEAD * len(entry.tokens) + entry.length
             if old is not None:
                 del cells[key], self._owned[old[1]][entry, key]
                 growth -= NAME_OVERHEAD + len(key) + len(old[0])
                 if not self._owned[old[1]]:
                     del self._owned[old[1]]
                 if not cells:
-                    growth -= entry.size
+                    growth -= bare
                     self._maybe_empty.append(entry)
             if new is not None:
-                growth += NAME_OVERHEAD + len(key) + len(new[0]) + (0 if cells else entry.size)
+                growth += NAME_OVERHEAD + len(key) + len(new[0]) + (0 if cells else bare)
                 cells[key] = new
-                self._owned.setdefault(new[1], {})[entry, key] = None
+                self._owned[new[1]][entry, key] = None
         entry.segment.size += growth
         self.size += growth
 

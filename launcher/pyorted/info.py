@@ -1,0 +1,31 @@
+"""`pyorted info`: the components that are installed."""
+
+import platform
+import sys
+
+import click
+
+from pyrun.launcher.pyorted.display import cell, json_option, screen_width, show, show_json, table
+from pyrun.protocol.version import PROTOCOL, RELEASE
+
+
+@click.command()
+@json_option
+def info(as_json: bool) -> None:
+    """List the mappers, allocation sources and launchers, with those that plug-ins add."""
+    from pyrun.mappers.allocations import ALLOCATIONS
+    from pyrun.mappers.mapper import MAPPERS
+    from pyrun.orted.launchers import LAUNCHERS
+
+    frameworks = {"mappers": MAPPERS, "allocations": ALLOCATIONS, "launchers": LAUNCHERS}
+    if as_json:
+        listings = {key: framework.listing() for key, framework in frameworks.items()}
+        show_json({"release": RELEASE, "protocol": PROTOCOL, "python": sys.executable, **listings})
+        return
+    lines = [f"pyrun {RELEASE}, protocol {PROTOCOL}"]
+    lines.append(cell(f"Python {platform.python_version()} at {sys.executable}"))
+    for framework in frameworks.values():
+        rows = [[each.name, each.package, each.summary] for each in framework.listing()]
+        lines += ["", f"{framework.kind.capitalize()}s ({framework.flag})"]
+        lines += table("NAME PACKAGE SUMMARY", rows, elastic=["SUMMARY"], width=screen_width())
+    show(*lines)

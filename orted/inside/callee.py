@@ -1,0 +1,82 @@
+"""What a rank of `pyrun.call` runs: it calls the function, and sends back what came of it.
+
+It is shipped to each node beside the call, so the interpreter there needs cloudpickle and nothing
+of pyrun. api/calling.py writes the call, and reads the outcome: a pickle of (True, value, "") or of
+(False, exception or None, traceback), in which the value and the exception are pickles themselves.
+"""
+
+import linecache
+import os
+import pickle
+import sys
+from typing import Any
+
+CALL_FILE = "pyrun-call.pickle"
+_RETURNED = 3  # As in protocol/tree.py.
+
+
+def main() -> None:
+    os.set_inheritable(_RETURNED, False)
+    pid = os.getpid()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    try:
+        function, args, kwargs = _load()
+        outcome = True, _dumps(function(*args, **kwargs)), ""
+    except BaseException as error:
+        if os.getpid() != pid:  # A child that the function forked.
+            raise
+        _send((False, _exception(error), _traceback(error)))
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(1)  # mpi4py's exit handler would wait for ranks that wait for us.
+    if os.getpid() == pid:
+        _send(outcome)
+
+
+def _load() -> Any:
+    folder = os.path.dirname(os.path.abspath(__file__))
+    with open(os.path.join(folder, CALL_FILE), "rb") as file:
+        version, prefix, whole_path, own_path, sources = pickle.load(file)
+        if version != sys.version_info[:2]:
+            raise RuntimeError(
+                "A function cannot be sent from Python {}.{} to Python {}.{} ({}).".format(
+                    *version, *sys.version_info[:2], sys.executable
+                )
+            )
+        # In another environment, the caller's installed packages would hide that one's own.
+        first = whole_path if prefix == sys.prefix else own_path
+        sys.path[:] = dict.fromkeys([*first, *sys.path])
+        linecache.cache.update(sources)
+        return pickle.load(file)
+
+
+def _dumps(value: object) -> bytes:
+    import cloudpickle
+
+    data: bytes = cloudpickle.dumps(value)
+    return data
+
+
+def _exception(error: BaseException) -> bytes | None:
+    try:
+        return _dumps(error)
+    except Exception:
+        return None
+
+
+def _traceback(error: BaseException) -> str:
+    import traceback
+
+    below_us = error.__traceback__ and error.__traceback__.tb_next
+    return "".join(traceback.format_exception(type(error), error, below_us))
+
+
+def _send(outcome: tuple[bool, bytes | None, str]) -> None:
+    with open(_RETURNED, "wb") as stream:
+        pickle.dump(outcome, stream)
+
+
+if __name__ == "__main__":
+    main()

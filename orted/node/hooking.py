@@ -1,0 +1,104 @@
+"""Getting the hook (inside/rank_hook.py) into the ranks that are Python, and into no others.
+
+    script.py, -m MODULE      the interpreter runs inside/startup/main.py, which runs them
+    python ARGS, a #! script  inside/startup/ goes first on PYTHONPATH, and its sitecustomize
+                              takes it off again before the program begins
+
+Any other program, a shell script that starts Python included, sees no change.
+"""
+
+import os
+
+from pyrun.orted.inside import orders
+from pyrun.orted.node.programs import find
+from pyrun.protocol.job import App, portable
+
+_STARTUP = portable(os.path.dirname(os.path.abspath(orders.__file__))) + "/startup"
+_RUNNER = f"{_STARTUP}/main.py"
+# These become the program that they are given, and do not look at PYTHONPATH.
+_BECOMING = ("env", "nice", "nohup", "ionice", "chrt", "taskset", "numactl", "stdbuf", "setarch")
+
+
+def hook(app: App, environment: dict[str, str]) -> list[str]:
+    """The argv to start. `environment`, the app's own, is changed if need be."""
+    _unhook(environment)
+    argv = app.argv
+    if app.python:
+        for index, word in enumerate(argv[1:], 1):
+            if word == "-m" or word.endswith(".py"):
+                return [*argv[:index], _RUNNER, *argv[index:]]
+    if not _is_python(argv):
+        program = find(argv[0], app.cwd, environment.get("PATH", os.defpath))
+        interpreter = _interpreter_of(program)
+        if not _is_python(interpreter):
+            return argv
+        if program.endswith(".py"):
+            return [*interpreter, _RUNNER, argv[0] if "/" in argv[0] else program, *argv[1:]]
+    if ":" not in _STARTUP:
+        users = environment.get("PYTHONPATH")
+        # An empty entry would stand for the current directory.
+        rest = "" if users is None else f":{users}" if users else "/"
+        environment["PYTHONPATH"] = _STARTUP + rest
+    return argv
+
+
+def is_python_name(path: str) -> bool:
+    name = os.path.basename(path)
+    return name.startswith("python") and not name[6:].strip("0123456789.dmt")
+
+
+def _unhook(environment: dict[str, str]) -> None:
+    """A pyrun that runs as a rank passes on the variables that it started with, ours included."""
+    first, colon, users = environment.get("PYTHONPATH", "").partition(":")
+    if first.rstrip("/").endswith("/orted/inside/startup"):
+        if colon or first.endswith("/"):
+            environment["PYTHONPATH"] = users
+        else:
+            del environment["PYTHONPATH"]
+
+
+def _is_python(argv: list[str]) -> bool:
+    """Whether the command becomes a Python that will import our sitecustomize."""
+    if argv and os.path.basename(argv[0]) in _BECOMING:
+        for index, word in enumerate(argv[1:], 1):
+            if is_python_name(word):
+                return _imports_sitecustomize(argv[index + 1 :])
+            is_option = word[:1] in "-0123456789" or "=" in word
+            if "PYTHONPATH" in word or not (is_option or os.path.basename(word) in _BECOMING):
+                break
+        return False
+    return bool(argv) and is_python_name(argv[0]) and _imports_sitecustomize(argv[1:])
+
+
+def _imports_sitecustomize(arguments: list[str]) -> bool:
+    words = iter(arguments)
+    for word in words:
+        if not word.startswith("-") or word in ("-", "--"):
+            break
+        if word == "--check-hash-based-pycs":
+            next(words, None)
+        for index, letter in enumerate("" if word.startswith("--") else word[1:], 2):
+            if letter in "IES":
+                return False
+            if letter in "cm":
+                return True
+            if letter in "WX":
+                if index == len(word):
+                    next(words, None)
+                break
+    return True
+
+
+def _interpreter_of(program: str) -> list[str]:
+    """What the kernel would put before a script's name; nothing if it would not run it."""
+    try:
+        with open(program, "rb", buffering=0) as file:
+            start = file.read(256)
+    except (OSError, ValueError):
+        return []
+    line, newline, _ = start.partition(b"\n")
+    if not (line.startswith(b"#!") and newline) or b"\r" in line or b"\0" in line:
+        return []
+    words = [portable(word) for word in line[2:].strip().split(None, 1)]
+    runnable = words and words[0].startswith("/") and os.access(words[0], os.X_OK)
+    return words if runnable and os.access(program, os.X_OK) else []

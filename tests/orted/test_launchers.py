@@ -1,0 +1,37 @@
+import shutil
+import subprocess
+
+import pytest
+from support.needs import need
+
+from pyrun.orted.launchers import LaunchRequest
+from pyrun.orted.launchers.ssh import Ssh, quote
+from pyrun.protocol.placement import Host
+from pyrun.protocol.settings import UniverseSettings
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash", "tcsh", "fish"])
+def test_every_login_shell_reads_a_quoted_word_back(shell, tmp_path):
+    need(shutil.which(shell), f"{shell} is not installed")
+    word = "/my env/it's $HOME `x` !1 a\\\\b \"[0]\" ;end\\"
+    line = f"exec /usr/bin/printf %s {quote(word)}"
+    env = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    assert subprocess.check_output([shell, "-c", line], text=True, env=env) == word
+
+
+def argv_for(host, **settings):
+    request = LaunchRequest([host], UniverseSettings(**settings), {})
+    return Ssh().commands(request, ["python", "-c", "x y"])[0].argv
+
+
+def test_the_hosts_own_login_comes_before_the_users_arguments_and_ours():
+    argv = argv_for(Host("fir", user="kim", port=2222), ssh_args=["-p", "22"])
+    assert argv[:7] == ["ssh", "-l", "kim", "-p", "2222", "-p", "22"]
+    assert argv[-3:] == ["--", "fir", "exec 'python' '-c' 'x y'"]
+
+
+def test_a_template_takes_the_daemon_as_words_or_as_one_line():
+    words = argv_for(Host("pod"), ssh_command=["kubectl", "exec", "-i", "{host}", "--", "{argv}"])
+    assert words == ["kubectl", "exec", "-i", "pod", "--", "python", "-c", "x y"]
+    line = argv_for(Host("pod"), ssh_command=["run", "--on={host}", "sh", "-c", "{command}"])
+    assert line == ["run", "--on=pod", "sh", "-c", "exec 'python' '-c' 'x y'"]
