@@ -92,3 +92,4 @@ class JobResult(Record):
     started: float = 0.0
     ended: float = 0.0
     restarts: int = 0
+    stacks: list[Record] = []  # After a time limit or a stall, a stacks.Stacks for each job.

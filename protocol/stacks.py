@@ -1,0 +1,95 @@
+"""Where a job's ranks are. Ranks in the same place are one group, merged on the way up the tree."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from pyrun.protocol.record import Record
+
+# Seconds that a node spends on its ranks, and that the head waits for all nodes. In between, each
+# level of the tree gives up on a silent child a little before its own parent would.
+NODE_TIME = 10.0
+TOTAL_TIME = 14.0
+
+Tool = Literal["py-spy", "faulthandler", "eu-stack", "gdb"]
+
+
+class Frame(Record):
+    function: str
+    file: str = ""  # Of the source; or the library, if there is no line.
+    line: int = 0
+
+
+class StackGroup(Record):
+    """Ranks whose main threads have the same stack; or, with no stack, the same state."""
+
+    ranks: list[int]  # In order.
+    hosts: list[str]  # That of the first rank first.
+    pid: int  # Of the process that was looked at for the first rank, which may be a wrapper's child.
+    program: str
+    states: list[str]  # All that occur: "running", "sleeping", "exited with status 0", ...
+    tool: Tool | None = None
+    frames: list[Frame] = []  # The outermost call first.
+    threads: list[list[Frame]] = []  # The first rank's other Python threads, each stack once.
+    note: str = ""  # Why there is no stack or no better one, and the remedy.
+
+
+class Wait(Record):
+    """A barrier, or MPI_Init, that some ranks wait in."""
+
+    place: str
+    absent: list[int]  # The ranks that have not come, in order,
+    hosts: list[str]  # and their hosts.
+
+
+class Stacks(Record):
+    job: int
+    size: int
+    groups: list[StackGroup] = []  # The largest first.
+    waits: list[Wait] = []
+    silent: list[str] = []  # Nodes of the job that did not answer.
+
+
+class GetStacks(Record):
+    """Client to head. Answered with Stacks within TOTAL_TIME."""
+
+    job: int
+
+
+class TakeStacks(Record):
+    """To a daemon, for itself and all below it. Answered with Stacks."""
+
+    job: int
+    time_left: float
+
+
+def merge_stacks(job: int, size: int, pieces: Iterable[Stacks]) -> Stacks:
+    alike: dict[object, list[StackGroup]] = {}
+    places: dict[str, list[Wait]] = {}
+    silent: list[str] = []
+    for piece in pieces:
+        for group in piece.groups:
+            # A rank that polls is running one moment and asleep the next, in the same place.
+            where = tuple(group.frames) or (group.program, *group.states)
+            alike.setdefault((where, group.tool, group.note), []).append(group)
+        for wait in piece.waits:
+            places.setdefault(wait.place, []).append(wait)
+        silent += piece.silent
+    groups = sorted(map(_join, alike.values()), key=lambda each: (-len(each.ranks), each.ranks[0]))
+    waits = [
+        Wait(
+            place,
+            sorted(rank for wait in parts for rank in wait.absent),
+            [host for wait in parts for host in wait.hosts],
+        )
+        for place, parts in places.items()
+    ]
+    return Stacks(job, size, groups, waits, silent)
+
+
+def _join(groups: list[StackGroup]) -> StackGroup:
+    groups.sort(key=lambda group: group.ranks[0])
+    return groups[0].replace(
+        ranks=sorted(rank for group in groups for rank in group.ranks),
+        hosts=list(dict.fromkeys(host for group in groups for host in group.hosts)),
+        states=sorted({state for group in groups for state in group.states}),
+    )
