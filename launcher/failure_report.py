@@ -18,6 +18,8 @@ def _headline(failure: Failure) -> str:
     match failure.kind:
         case "exit":
             return f"{who} exited with status {failure.status}."
+        case "exception":
+            return f"{who} raised an uncaught exception."
         case "signal":
             return f"{who} was killed by {signal.Signals(failure.signal).name}."
         case "abort":

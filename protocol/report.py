@@ -10,6 +10,7 @@ MAX_FAILURES = 64  # Distinct ones that are kept, the earliest first.
 
 FailureKind = Literal[
     "exit",  # Ranks exited with a status other than 0.
+    "exception",  # Python ranks raised an exception that nothing caught.
     "signal",  # Ranks were killed by a signal that was not ours.
     "abort",  # A rank asked for the job's end, as MPI_Abort does.
     "unfinalized",  # A rank exited between MPI_Init and MPI_Finalize.
@@ -34,7 +35,7 @@ class Failure(Record):
     signal: int = 0
     detail: str = ""  # What the fields above do not tell, in full sentences.
     remedy: str = ""
-    tail: bytes = b""  # The end of the earliest rank's stderr.
+    tail: bytes = b""  # The end of the earliest rank's stderr; for an exception, its traceback.
 
 
 def merge_failures(failures: Iterable[Failure]) -> list[Failure]:
@@ -59,7 +60,7 @@ class RankExit(Record):
     rank: int
     pid: int
     returncode: int  # Negative for a signal.
-    stopped: bool  # It was still running when we began to end the job.
+    stopped: bool  # It was still running when we began to end the job, and had not failed.
     started: float
     ended: float
     peak_memory: int  # Bytes resident, of the largest process that the rank waited for or was.

@@ -16,7 +16,7 @@ from enum import Enum
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, merge_failures
 
-_SURVIVABLE = ("exit", "signal", "unfinalized")  # Under --keep-going.
+_SURVIVABLE = ("exit", "exception", "signal", "unfinalized")  # Under --keep-going.
 _FINAL = ("interrupt", "timeout", "start", "refused")  # Another attempt would be wrong, or futile.
 
 

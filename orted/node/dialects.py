@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
+from pyrun.orted.node.notices import Notices
 from pyrun.orted.node.pmi.dialect import PmiDialect
 from pyrun.orted.node.pmix.dialect import PmixDialect
 from pyrun.orted.node.rank_api.dialect import RankApi
@@ -28,4 +29,10 @@ class Dialect(Protocol):
         """The job is over on every node, or the daemon has given it up."""
 
 
-DIALECTS: list[Callable[["Part"], Dialect]] = [PmiDialect, PmixDialect, RankApi, UnconnectedWatch]
+DIALECTS: list[Callable[["Part"], Dialect]] = [
+    PmiDialect,
+    PmixDialect,
+    RankApi,
+    Notices,  # After RankApi, whose socket's name it takes.
+    UnconnectedWatch,
+]

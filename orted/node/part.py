@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from pyrun.orted.node import oom
 from pyrun.orted.node.collectives import Collectives
 from pyrun.orted.node.dialects import DIALECTS, Dialect
 from pyrun.orted.node.output import OutputReader, Stream
@@ -64,6 +65,9 @@ class Part:
         self._batches: Iterator[tuple[tuple[Any, ...], list[int]]] = iter(())
         self._ordered = 0  # Batches that the shepherd has yet to confirm.
         self._started = False
+        self._stopped_at = float("inf")
+        self._forwarded: set[int] = set()  # Signals.
+        self._oom_kills = oom.kills_so_far()
 
     # For the dialects.
 
@@ -97,6 +101,26 @@ class Part:
                 failure = failure.replace(
                     time=rank.exit.ended, signal=max(-rank.exit.returncode, 0)
                 )
+        self._tell(failure)
+
+    def foretell(
+        self, rank: LocalRank, raised: bool, status: int, when: float, text: bytes
+    ) -> None:
+        """A Python rank failed at `when`, by this host's clock, and is on its way out."""
+        when += self.daemon.clock_offset
+        if rank.failed or when > self._stopped_at:
+            return
+        rank.failed = True
+        tail = self._tail(rank)
+        if raised:
+            tail = text or tail
+        elif not tail.endswith(text):  # The interpreter has yet to print sys.exit's message.
+            tail += text
+        kind: FailureKind = "exception" if raised else "exit"
+        where = self.job, [rank.rank], [self.daemon.name], rank.pid
+        self._tell(Failure(kind, status, when, *where, tail=tail))
+
+    def _tell(self, failure: Failure) -> None:
         self._failures.append(failure)
         self._up(tree.Failed(self.job, failure))
 
@@ -127,6 +151,7 @@ class Part:
             case tree.Stdin(_, data):
                 self.stdin.write(data)
             case tree.SignalRanks(_, number) if self.shepherd:
+                self._forwarded.add(number)
                 self.shepherd.send(("signal", number))
             case tree.StopRanks(_, number):
                 self._stop(number)
@@ -135,6 +160,7 @@ class Part:
 
     def _stop(self, number: int) -> None:
         self.stopping = True
+        self._stopped_at = min(self._stopped_at, self.daemon.now())
         self._batches = iter(())
         if self.shepherd:
             self.shepherd.send(("stop", int(number)))
@@ -166,7 +192,7 @@ class Part:
                     rank.exit = RankExit(
                         number, rank.pid, code, stopped, rank.started, when + offset, peak
                     )
-                    self._judge(rank, code)
+                    self._judge(rank, code, stopped)
             case ("unstartable", rank, what, number):
                 self._batches = iter(())
                 app = self._starter.apps[self.ranks[rank].seat.app]
@@ -192,11 +218,17 @@ class Part:
         if not self._ordered:
             self._report_started()
 
-    def _judge(self, rank: LocalRank, code: int) -> None:
+    def _judge(self, rank: LocalRank, code: int, stopped: bool) -> None:
         for dialect in self.dialects:
             dialect.rank_ended(rank)
         self.stdin.close(rank.rank)
-        if code < 0:
+        if -code in self._forwarded:
+            self.fail("signal", 128 - code, rank, "That signal was sent to the job through pyrun.")
+        elif code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not stopped:
+            # The second is how a wrapper script tells of its program's end.
+            evidence = oom.explain_sigkill(rank.pid if code < 0 else 0, self._oom_kills)
+            self.fail("signal" if code < 0 else "exit", 128 + signal.SIGKILL, rank, *evidence)
+        elif code < 0:
             self.fail("signal", 128 - code, rank)
         elif code > 0:
             self.fail("exit", code, rank)
@@ -219,7 +251,7 @@ class Part:
         self._report_started()
         all_ranks = self.launch.spec.want_ranks
         exits = [
-            done
+            done.replace(stopped=False) if rank.failed else done
             for rank in self.ranks.values()
             if (done := rank.exit) and (all_ranks or rank.failed or done.stopped)
         ]

@@ -25,7 +25,12 @@ def program_of(app: App, caller_env: dict[str, str]) -> str:
     if os.path.basename(word) in _WRAPPERS:
         word = next((each for each in app.argv[1:] if "/" in each and "=" not in each), word)
     search_path = app.env.get("PATH") or caller_env.get("PATH", os.defpath)
-    return _find(word, app.cwd, search_path, _this_second())
+    return find(word, app.cwd, search_path)
+
+
+def find(word: str, cwd: str, search_path: str) -> str:
+    """The file that a shepherd would run for this word; or nothing."""
+    return _find(word, cwd, search_path, _this_second())
 
 
 def open_mpi_wheel(program: str) -> str | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyrun.orted.inside.orders import MAX_DESCRIPTORS, PMI_FD
 from pyrun.orted.node.environment import NodeContext, app_environment, rank_environment
+from pyrun.orted.node.hooking import hook
 from pyrun.orted.node.output import open_terminal
 from pyrun.protocol.errors import NOT_EXECUTABLE, NOT_FOUND, REFUSED, LimitError
 from pyrun.protocol.job import STDIN_ALL, App
@@ -37,6 +38,7 @@ class Starter:
             self.scratch = ship.unpack(spec.ship)
             self.apps = [ship.use_copies(app, spec.ship, self.scratch) for app in spec.apps]
         self._environments = [app_environment(part.launch, app, node) for app in self.apps]
+        self._commands = list(map(hook, self.apps, self._environments))
 
     def settings(self) -> dict[str, Any]:
         """For the shepherd's Spawner."""
@@ -46,8 +48,10 @@ class Starter:
             limits = {key: (limits[key][0], None) for key in _LIMITS_FOR_ALL_HOSTS if key in limits}
         return {
             "apps": [
-                (list(map(_raw, app.argv)), _raw(app.cwd), _raw_variables(environment))
-                for app, environment in zip(self.apps, self._environments, strict=True)
+                (list(map(_raw, argv)), _raw(app.cwd), _raw_variables(environment))
+                for app, argv, environment in zip(
+                    self.apps, self._commands, self._environments, strict=True
+                )
             ],
             "umask": spec.umask & 0o777,
             "limits": limits,
