@@ -13,6 +13,7 @@ from pyrun.protocol import client
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.errors import REFUSED, DisconnectedError
 from pyrun.protocol.record import Record
+from pyrun.protocol.report import JobResult
 from pyrun.protocol.tree import CREDIT_STEP, OUTPUT_COST
 
 _TICKET = 1
@@ -91,6 +92,7 @@ class Session:
                 from pyrun.launcher.failure_report import show_failure
 
                 self._make_room()
+                _show_stacks(result)
                 show_failure(result)
                 say(f"Restarting the job ({result.restarts + 1} of {self._spec.max_restarts}).")
 
@@ -124,7 +126,15 @@ class Session:
         elif result.failures:
             from pyrun.launcher.failure_report import show_failure
 
+            _show_stacks(result)
             show_failure(result)
         if self._signals.ctrl_c and result.status == 128 + signal.SIGINT:
             return -signal.SIGINT  # A shell takes an exit to mean "handled", and loops on.
         return result.status
+
+
+def _show_stacks(result: JobResult) -> None:
+    if result.stacks:
+        from pyrun.launcher.stack_report import show_stacks
+
+        show_stacks(result)

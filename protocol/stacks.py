@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.record import Record
 
-# Seconds that a node spends on its ranks, and that the head waits for all nodes. In between, each
-# level of the tree gives up on a silent child a little before its own parent would.
-NODE_TIME = 10.0
-TOTAL_TIME = 14.0
+TIME_LIMIT = 12.0  # Seconds for a whole job, whatever its size and the state of its nodes.
 
 Tool = Literal["py-spy", "faulthandler", "eu-stack", "gdb"]
 
@@ -17,6 +15,7 @@ class Frame(Record):
     function: str
     file: str = ""  # Of the source; or the library, if there is no line.
     line: int = 0
+    source: str = ""  # The text of that line.
 
 
 class StackGroup(Record):
@@ -39,6 +38,7 @@ class Wait(Record):
     place: str
     absent: list[int]  # The ranks that have not come, in order,
     hosts: list[str]  # and their hosts.
+    exact: bool = True  # A PMIx library tells only when all ranks of its node have come.
 
 
 class Stacks(Record):
@@ -50,7 +50,7 @@ class Stacks(Record):
 
 
 class GetStacks(Record):
-    """Client to head. Answered with Stacks within TOTAL_TIME."""
+    """Client to head. Answered with Stacks within TIME_LIMIT."""
 
     job: int
 
@@ -59,6 +59,7 @@ class TakeStacks(Record):
     """To a daemon, for itself and all below it. Answered with Stacks."""
 
     job: int
+    map: JobMap
     time_left: float
 
 
@@ -69,8 +70,8 @@ def merge_stacks(job: int, size: int, pieces: Iterable[Stacks]) -> Stacks:
     for piece in pieces:
         for group in piece.groups:
             # A rank that polls is running one moment and asleep the next, in the same place.
-            where = tuple(group.frames) or (group.program, *group.states)
-            alike.setdefault((where, group.tool, group.note), []).append(group)
+            where = tuple(map(_place, group.frames)) or (group.program, *group.states)
+            alike.setdefault((where, group.note), []).append(group)
         for wait in piece.waits:
             places.setdefault(wait.place, []).append(wait)
         silent += piece.silent
@@ -80,10 +81,16 @@ def merge_stacks(job: int, size: int, pieces: Iterable[Stacks]) -> Stacks:
             place,
             sorted(rank for wait in parts for rank in wait.absent),
             [host for wait in parts for host in wait.hosts],
+            all(wait.exact for wait in parts),
         )
         for place, parts in places.items()
     ]
     return Stacks(job, size, groups, waits, silent)
+
+
+def _place(frame: Frame) -> tuple[str, int | str]:
+    """The tools agree on a line, but not on what its function is called."""
+    return frame.file, frame.line or frame.function
 
 
 def _join(groups: list[StackGroup]) -> StackGroup:

@@ -141,7 +141,7 @@ def _state_and_usage(rank: status.RankUsage) -> list[str | None]:
     return [how, None, None]
 
 
-def _complete_job(ctx: click.Context, _param: click.Parameter, incomplete: str) -> list[str]:
+def complete_job(ctx: click.Context, _param: click.Parameter, incomplete: str) -> list[str]:
     def numbers(head: Channel) -> list[str]:
         jobs = universes.ask(head, status.ListJobs(_QUEUE_SHOWN), timeout=1).jobs
         return [str(job.job) for job in jobs]
@@ -157,7 +157,7 @@ def _complete_signal(_ctx: click.Context, _param: click.Parameter, incomplete: s
 
 @click.command()
 @click.argument(
-    "jobs", metavar="JOB...", type=int, nargs=-1, required=True, shell_complete=_complete_job
+    "jobs", metavar="JOB...", type=int, nargs=-1, required=True, shell_complete=complete_job
 )
 @click.option(
     "-s",

@@ -7,7 +7,7 @@ import sys
 import click
 
 from pyrun.launcher.messages import printable, write_text
-from pyrun.launcher.pyorted import info, jobs, lifecycle, registry, serve, top
+from pyrun.launcher.pyorted import info, jobs, lifecycle, registry, serve, stack, top
 from pyrun.protocol.errors import REFUSED, PyrunError
 from pyrun.protocol.version import RELEASE
 
@@ -27,6 +27,7 @@ class _InOrder(click.Group):
         jobs.ps,
         top.top,
         jobs.kill,
+        stack.stack,
         registry.registry,
         registry.names,
         info.info,

@@ -30,6 +30,7 @@ SERVICES = {
     "names": "pyrun.orted.head.names",
     "registry": "pyrun.orted.head.registry.service",
     "services": "pyrun.orted.head.spawning",
+    "stacks": "pyrun.orted.head.stacks",
     "status": "pyrun.orted.head.status",
 }
 _JOBS_IN_A_FAMILY = 1 << 15  # Open MPI keeps 16 bits for the number in a job's name.

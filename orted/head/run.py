@@ -11,7 +11,7 @@ from pyrun.orted.head import machine
 from pyrun.orted.head.job import Job
 from pyrun.orted.head.machine import RunMachine, State
 from pyrun.orted.head.streams import Streams
-from pyrun.orted.running import log
+from pyrun.orted.running import background, log
 from pyrun.protocol import client, tree
 from pyrun.protocol.calls import Refusal, Reply
 from pyrun.protocol.errors import REFUSED, TIMED_OUT, MappingError, PyrunError, UsageError
@@ -42,7 +42,8 @@ class Run:
         self._lost: set[str] = set()
         self._refusal: Refusal | None = None
         self._began = 0.0
-        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._timers: dict[str, asyncio.TimerHandle | asyncio.Task[None]] = {}
+        self._stacks: list[Record] = []
         self._cancel_reservation: Callable[[], None] = lambda: None
 
     # On the way to a launch.
@@ -221,6 +222,7 @@ class Run:
                 self._handle(machine.Fault(failure))
 
     def forward(self, number: int) -> None:
+        self.streams.signalled(number)
         for job in self.jobs.values():
             self.head.send(tree.SignalRanks(job.id, number))
 
@@ -239,7 +241,7 @@ class Run:
     def _time_is_up(self) -> None:
         if self.machine.state is State.WAITING or self._has_processes():
             limit = f"The job passed its time limit of {self.spec.timeout:g} s."
-            self.fail("timeout", TIMED_OUT, detail=limit)
+            self._timers["limit"] = background(self._time_out("timeout", limit))
 
     def _check_stall(self) -> None:
         assert self.spec.stall_timeout
@@ -247,7 +249,21 @@ class Run:
             self._after("stall", left, self._check_stall)
         elif self._has_processes():
             silence = f"The job printed nothing for {self.spec.stall_timeout:g} s."
-            self.fail("stall", TIMED_OUT, detail=silence)
+            self._timers["stall"] = background(self._time_out("stall", silence))
+
+    async def _time_out(self, kind: FailureKind, detail: str) -> None:
+        """See where the ranks are, unless they are being stopped already, and end the job."""
+        from pyrun.orted.head.stacks import take_stacks
+
+        failure = Failure(kind, TIMED_OUT, time.time(), self.root.id, detail=detail)
+        try:
+            if self.machine.state is State.RUNNING:
+                self.step("Taking the ranks' stacks")
+                alive = [job for job in self.jobs.values() if job.state != "ended"]
+                self._stacks = [*await asyncio.gather(*(take_stacks(self.head, j) for j in alive))]
+        except PyrunError as error:
+            log(f"Cannot take the stacks of job {self.root.id}. {error}")
+        self._handle(machine.Fault(failure))
 
     def _has_processes(self) -> bool:
         return any(job.state != "ended" for job in self.jobs.values())
@@ -292,10 +308,10 @@ class Run:
         root, exits, self._exits = self.root, self._exits, []
         status = failures[0].status if failures else 0
         size = root.map.size if root.map else 0
-        restarts = self.machine.restarts
+        restarts, stacks, self._stacks = self.machine.restarts, self._stacks, []
         return JobResult(
             root.id, status, size, failures, exits, root.launched, time.time(), restarts
-        )
+        ).replace(stacks=stacks)
 
     def _after(self, name: str, delay: float, then: Callable[[], None]) -> None:
         self._timers[name] = asyncio.get_running_loop().call_later(delay, then)

@@ -1,5 +1,6 @@
 """A submission's output and input, between the tree and its client, each under credit."""
 
+import signal
 import time
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ class Streams:
         self.last_output = 0.0
         self._unwritten: dict[int, int] = {}  # By job: what the client has given no credit for.
         self._orphaned = False
+        self._suspended = False
         self._open = False  # The ranks of this attempt can take input.
         self._asked = False
         self._held: bytes | None = None  # Input that came between two attempts, or its end.
@@ -41,9 +43,13 @@ class Streams:
         for job, size in self._unwritten.items():
             self.written(job, size)
 
+    def signalled(self, number: int) -> None:
+        if number in (signal.SIGTSTP, signal.SIGSTOP, signal.SIGCONT):
+            self._suspended, self.last_output = number != signal.SIGCONT, time.monotonic()
+
     def silence(self) -> float:
-        """Seconds without output. Ranks that wait for a slow reader are not silent."""
-        if any(size >= tree.CLIENT_WINDOW for size in self._unwritten.values()):
+        """Seconds without output. Waiting for a slow reader, or being suspended, is none."""
+        if self._suspended or any(size >= tree.CLIENT_WINDOW for size in self._unwritten.values()):
             return 0
         return time.monotonic() - self.last_output
 

@@ -44,6 +44,7 @@ class Collectives:
         self._open: dict[tuple[str, int], _Round] = {}
         self._awaited: set[tuple[str, int]] = set()
         self._gone: list[int] = []
+        self.pooled: set[str] = set()  # Kinds in which we see all ranks here come, or none.
 
     def enter(self, kind: str, rank: int, data: bytes, released: Released) -> None:
         """One rank enters its next round. `released` gets the whole job's data."""
@@ -66,7 +67,8 @@ class Collectives:
         absent: dict[str, list[int]] = {}
         for kind, number in sorted(self._awaited, reverse=True):
             entered = self._entered.get(kind, {})
-            absent[kind] = [rank for rank in self._ranks if entered.get(rank, 0) <= number]
+            if late := [rank for rank in self._ranks if entered.get(rank, 0) <= number]:
+                absent[kind] = late
         return absent
 
     def rank_ended(self, rank: int) -> None:

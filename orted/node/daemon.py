@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 SERVICES = {
     "pmix": "pyrun.orted.node.pmix.server",
     "rank": "pyrun.orted.node.rank_api.dialect",
+    "stacks": "pyrun.orted.node.stacks.service",
     "status": "pyrun.orted.node.usage",
     "survey": "pyrun.orted.node.survey",
 }

@@ -32,6 +32,7 @@ class Stream:
         self.partial = bytearray()  # What followed the last newline,
         self.age = self.silence = 0  # the ticks since it began, and since it last grew.
         self.tail = b""  # Of stderr.
+        self.held: bytearray | None = None  # If set, it takes all that is read, until `resume`.
 
 
 class OutputReader:
@@ -59,7 +60,8 @@ class OutputReader:
 
     def credit(self, size: int) -> None:
         self._credit += size
-        self._keep_up()
+        # Credit may come from within `send`, and a read must not begin in the middle of another.
+        self._loop.call_soon(self._keep_up)
 
     def send(self, stream: Stream, data: bytes) -> None:
         self._credit -= len(data) + OUTPUT_COST
@@ -69,6 +71,13 @@ class OutputReader:
         """Read a failed rank's last words, whether or not there is credit for them."""
         if stream.descriptor >= 0:
             self._read(stream)
+            self._keep_up()
+
+    def resume(self, stream: Stream, data: bytes) -> None:
+        """Stop holding a stream's output, and pass on `data` in place of what was held."""
+        held, stream.held = stream.held, None
+        if held is not None and data and stream.descriptor >= 0:
+            self._take(stream, data)
             self._keep_up()
 
     def finish(self) -> None:
@@ -130,7 +139,13 @@ class OutputReader:
             data = b""
         if not data:
             self._end(stream)
-            return True
+        elif stream.held is not None:
+            stream.held += data
+        else:
+            self._take(stream, data)
+        return True
+
+    def _take(self, stream: Stream, data: bytes) -> None:
         if stream.number == STDERR:
             stream.tail = (stream.tail + data[-TAIL_SIZE:])[-TAIL_SIZE:]
         elif len(data) == _PIPE_SIZE == stream.read_size:
@@ -146,7 +161,6 @@ class OutputReader:
             self._unfinished.add(stream)
             if len(stream.partial) >= MAX_LINE:
                 self._release(stream)
-        return True
 
     def _enlarge(self, stream: Stream) -> None:
         """A rank that fills its pipe gets a larger one: fewer wake-ups save a fifth of the time."""
@@ -184,6 +198,8 @@ class OutputReader:
         self._unfinished.discard(stream)
 
     def _end(self, stream: Stream) -> None:
+        if stream.held:
+            self._take(stream, bytes(stream.held))
         self._release(stream)
         del self._streams[stream.descriptor]
         self._epoll.unregister(stream.descriptor)

@@ -149,6 +149,7 @@ class Server:
             case pmix.Connected(), int(rank):
                 part.connected = part.ranks[rank].in_mpi = True
                 part.collectives.announce("MPI_Init", rank)
+                part.collectives.pooled.add("an MPI barrier")
             case pmix.Finalized(), int(rank):
                 part.ranks[rank].in_mpi = False
                 self._answer(call.id)

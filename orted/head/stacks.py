@@ -1,0 +1,39 @@
+"""Asking the tree where a job's ranks are: for `pyorted stack`, and before a time limit kills."""
+
+from pyrun.orted.exchange import Incoming
+from pyrun.orted.head.head import Head
+from pyrun.orted.head.job import Job
+from pyrun.protocol.errors import NotFoundError
+from pyrun.protocol.stacks import TIME_LIMIT, GetStacks, Stacks, TakeStacks
+
+
+async def take_stacks(head: Head, job: Job) -> Stacks:
+    assert job.map
+    hosts, request = job.map.hosts, TakeStacks(job.id, job.map, TIME_LIMIT)
+    stacks: Stacks = await head.exchange.ask(head.root.name, request)
+    # The barriers that MPI_Init holds are no news while some rank has not even called it.
+    before_init = [wait for wait in stacks.waits if wait.place == "MPI_Init"]
+    others = [wait for wait in stacks.waits if "MPI" not in wait.place]
+    silent = set(stacks.silent)
+    return stacks.replace(
+        waits=before_init + others if before_init else stacks.waits,
+        silent=[host for host in hosts if host in silent or host not in head.nodes.up],
+    )
+
+
+def install(head: Head) -> None:
+    async def get_stacks(request: GetStacks, _call: Incoming) -> Stacks:
+        job = head.jobs.get(request.job)
+        if job is None or job.state == "ended":
+            raise NotFoundError(
+                f"There is no job {request.job} in the universe {head.name}.",
+                "It may have ended: `pyorted ps` lists the jobs.",
+            )
+        if job.state == "queued":
+            raise NotFoundError(
+                f"Job {job.id} is still waiting, and has no ranks yet.",
+                "`pyorted ps` shows the jobs that are ahead of it.",
+            )
+        return await take_stacks(head, job)
+
+    head.exchange.handle(GetStacks, get_stacks)
