@@ -9,6 +9,10 @@ from pyrun.protocol.errors import UsageError
 def text(what: str, value: object) -> str:
     if not isinstance(value, str):
         raise UsageError(f"The {what} must be a string, not {value!r:.80}.")
+    try:
+        value.encode("utf-8", "surrogateescape")
+    except UnicodeError:
+        raise UsageError(f"The {what} holds half a surrogate pair: {value!a:.80}.") from None
     return value
 
 

@@ -36,6 +36,8 @@ class Connection:
         self._tickets = itertools.count(1)
         self._open: dict[int, Submission[Any]] = {}
         self._lock = threading.RLock()  # A finalizer may call `close` while its thread holds it.
+        self._requesting = threading.Lock()
+        self._model: JobSpec | None = None  # What the head remembers of our last Submit.
         self._closing = False
         self._lost: PyrunError | None = None
         _connections.add(self)
@@ -54,7 +56,7 @@ class Connection:
                 "Use pyrun.connect(universe.name) in a child process.",
             )
         ticket = next(self._tickets)
-        message = client.Submit(ticket, submission.complete(spec))
+        spec = submission.complete(spec)
         submission.attach(ticket, self._channel.send)
         with self._lock:
             if self._closing:
@@ -63,7 +65,7 @@ class Connection:
                 raise _copy(self._lost)
             self._open[ticket] = submission
         try:
-            self._send_quietly(message)
+            self._send_request(ticket, spec)
         except Exception:  # It could not be encoded, so nothing was sent.
             self._forget(ticket)
             raise
@@ -92,6 +94,15 @@ class Connection:
             self._channel.connection.shutdown(socket.SHUT_RDWR)
         except OSError:
             pass
+
+    def _send_request(self, ticket: int, spec: JobSpec) -> None:
+        model = spec.replace(apps=[], name="", ship=[])
+        with self._requesting:
+            if model == self._model:
+                self._send_quietly(client.SubmitAlike(ticket, spec.apps, spec.name, spec.ship))
+            else:
+                self._send_quietly(client.Submit(ticket, spec))
+                self._model = model
 
     def _send_quietly(self, message: Record) -> None:
         try:

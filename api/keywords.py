@@ -18,6 +18,8 @@ from pyrun.settings import MAX_NUMBER, comma_list, to_seconds
 Path = str | os.PathLike[str]
 Command = Sequence[str | bytes | os.PathLike[str]]
 
+_decoded: tuple[dict[Any, Any], dict[str, str]] = {}, {}
+
 
 class HostKeywords(TypedDict, total=False):
     hosts: str | Sequence[str] | None
@@ -121,18 +123,20 @@ def job_spec(
     argv: list[str], given: Mapping[str, Any], python: Sequence[str] | None, *, in_universe: bool
 ) -> JobSpec:
     """The request for one program. `python` runs a script.py, unless the keywords name another."""
-    environ = dict(os.environ)
+    environ = _environment()
     inherit, ship = given.get("inherit_env", True), given.get("ship", ())
     module = argv[:1] == ["-m"]
+    if not isinstance(env := given.get("env", {}), Mapping):
+        raise UsageError(f"env cannot be {env!r:.80}.", 'Give a dict, such as {"NAME": "value"}.')
     app = build_app(
         argv[module:],
         environ,
         cwd=_path("directory", given.get("cwd", "")),
         env={
             text("variable's name", name): _path(f"variable {name}", value)
-            for name, value in given.get("env", {}).items()
+            for name, value in env.items()
         },
-        inherit=None if inherit is True else comma_list(inherit or ()),
+        inherit=None if inherit is True else _names("variable", inherit or ()),
         module=module,
         python=[_path("interpreter", given["python"])] if "python" in given else python,
     )
@@ -146,12 +150,12 @@ def job_spec(
         grace=_seconds("grace", given.get("grace", JobSpec.grace)),
         keep_going=bool(given.get("keep_going")),
         max_restarts=integer("number of restarts", given.get("max_restarts", 0), 0, MAX_NUMBER),
-        no_env=comma_list(given.get("no_env", ())),
+        no_env=_names("family of variables", given.get("no_env", ())),
         master_addr=text("master address", given.get("master_addr", "")) or None,
         master_port=integer("master port", given.get("master_port", 0)),
         pmix_library=_path("PMIx library", given.get("pmix_library", "")),
         name_server=_path("name server's file", given.get("name_server", "")),
-        preload=comma_list(given.get("preload", ())),
+        preload=_names("module to preload", given.get("preload", ())),
         ship=[_path("file to ship", path) for path in _one_or_more(ship)],
         name=text("job's name", given.get("name", "")),
         want_ranks=True,
@@ -176,6 +180,21 @@ def placement_options(
         raise UsageError("The list of hosts is empty.", "Name some, or leave hosts= out.")
     hostfile = _path("host file", given["hostfile"]) if "hostfile" in given else None
     return PlacementOptions(**options), [AppPlacementOptions(count, hosts or None, hostfile)]
+
+
+def _environment() -> dict[str, str]:
+    """A copy of os.environ, not to be changed. It is decoded anew only when it has changed."""
+    global _decoded
+    raw, decoded = _decoded
+    if (now := getattr(os.environ, "_data", os.environ)) != raw:
+        raw = dict(now)
+        decoded = {os.fsdecode(name): os.fsdecode(value) for name, value in raw.items()}
+        _decoded = raw, decoded
+    return decoded
+
+
+def _names(what: str, value: Any) -> list[str]:
+    return comma_list([text(what, name) for name in _one_or_more(value)]) if value else []
 
 
 def _one_or_more(value: Any) -> Iterable[Any]:

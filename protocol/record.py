@@ -13,9 +13,10 @@ None, bool, int, float, str, bytes, a Literal, a record, `Any` (plain msgpack da
 a list, tuple, dict or union of these.
 """
 
+import itertools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import NoneType, UnionType
 from typing import (
     Any,
@@ -35,21 +36,29 @@ _PACKAGE = "pyrun.protocol."
 _Check = Callable[[Any], Any]
 _by_tag: dict[str, type["Record"]] = {}
 _checks_by_class: dict[type, list[_Check]] = {}
+_WORTH_COMPILING = 100  # Records of one class.
 
 
 @dataclass_transform(frozen_default=True)
 class Record:
     _fields: ClassVar[tuple[str, ...]] = ()
     _tag: ClassVar[str] = ""
+    _whole: ClassVar[Any]  # Gets a record's class, tag and fields.
+    _made: ClassVar[Iterator[int]]
 
     def __init_subclass__(cls) -> None:
         cls._fields += tuple(name for name in cls.__annotations__ if not name.startswith("_"))
         cls._tag = f"{cls.__module__.removeprefix(_PACKAGE)}.{cls.__name__}"
         cls.__match_args__ = cls._fields  # type: ignore[attr-defined]
+        cls._whole = operator.attrgetter("__class__", "_tag", *cls._fields)
+        cls._made = itertools.count()
+        cls.__init__ = Record.__init__  # type: ignore[method-assign]  # Not a base's compiled one.
         if cls.__module__.startswith(_PACKAGE):
             _by_tag[cls._tag] = cls
 
     def __init__(self, *args: Any, **named: Any) -> None:
+        if next(self._made) == _WORTH_COMPILING:
+            _compile_init(type(self))
         fields, values = self._fields, self.__dict__
         values.update(zip(fields, args))  # noqa: B905 (the keyword costs a third of a record)
         if named or len(args) != len(fields):
@@ -66,10 +75,11 @@ class Record:
         return type(self)(**dict(zip(self._fields, self._values(), strict=True), **changes))
 
     def _values(self) -> tuple[Any, ...]:
-        return tuple(map(self.__dict__.__getitem__, self._fields))
+        values: tuple[Any, ...] = self._whole(self)[2:]
+        return values
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self._values() == other._values()
+        return type(other) is type(self) and self._whole(self) == self._whole(other)
 
     def __hash__(self) -> int:
         return hash(self._values())
@@ -79,11 +89,21 @@ class Record:
         return f"{type(self).__name__}({fields})"
 
 
+def _compile_init(kind: type[Record]) -> None:
+    """Give a class the __init__ of a dataclass: several times faster, but slow to make."""
+    body = "".join(f"\n    self.{name} = {name}" for name in kind._fields) or " pass"
+    made: dict[str, Any] = {}
+    exec(f"def __init__(self, {', '.join(kind._fields)}):{body}", made)
+    defaults = (getattr(kind, name) for name in kind._fields if hasattr(kind, name))
+    made["__init__"].__defaults__ = tuple(defaults)
+    kind.__init__ = made["__init__"]  # type: ignore[method-assign]
+
+
 def to_wire(record: object) -> list[Any]:
     """The array that stands for a record; msgpack calls this for each one it meets."""
     if not isinstance(record, Record):
         raise TypeError(f"a {type(record).__name__} cannot be sent")
-    return [record._tag, *map(record.__dict__.__getitem__, record._fields)]
+    return list(record._whole(record)[1:])
 
 
 def from_wire(data: Any) -> Record:

@@ -8,6 +8,7 @@ from pyrun.orted.head.run import Run
 from pyrun.protocol import client
 from pyrun.protocol.calls import Call, Cancel
 from pyrun.protocol.errors import ProtocolError
+from pyrun.protocol.job import JobSpec
 from pyrun.protocol.link import Link
 from pyrun.protocol.record import Record
 
@@ -21,6 +22,7 @@ class Client:
         self.link = link
         self._creator = creator
         self._runs: dict[int, Run] = {}
+        self._model: JobSpec | None = None
         self._session = head.exchange.session(link.send)
         link.on_message = self.receive
         link.on_close = self._gone
@@ -28,7 +30,14 @@ class Client:
 
     def receive(self, message: Record) -> None:
         if isinstance(message, client.Submit):
-            self._submit(message)
+            spec = message.spec
+            if self._model and spec.env == self._model.env:  # A long queue keeps one copy.
+                spec = spec.replace(env=self._model.env)
+            self._model = spec.replace(ship=[])
+            self._submit(message.ticket, spec)
+        elif isinstance(message, client.SubmitAlike) and self._model:
+            ticket, apps, name, ship = message._values()
+            self._submit(ticket, self._model.replace(apps=apps, name=name, ship=ship))
         elif isinstance(message, client.TicketMessage):
             if run := self._runs.get(message.ticket):  # Or it crossed our Finished.
                 self._steer(run, message)
@@ -37,12 +46,11 @@ class Client:
         else:
             raise ProtocolError(f"A client cannot send {message._tag}.")
 
-    def _submit(self, message: client.Submit) -> None:
-        spec = message.spec
+    def _submit(self, ticket: int, spec: JobSpec) -> None:
         times = spec.grace, spec.timeout or 0, spec.stall_timeout or 0
-        if message.ticket in self._runs or not all(0 <= each < math.inf for each in times):
+        if ticket in self._runs or not all(0 <= each < math.inf for each in times):
             raise ProtocolError("A submission has a ticket that is in use, or an impossible time.")
-        run = self._runs[message.ticket] = Run(self._head, message.ticket, spec, self._tell)
+        run = self._runs[ticket] = Run(self._head, ticket, spec, self._tell)
         self._head.admit(run)
 
     def _steer(self, run: Run, message: client.TicketMessage) -> None:

@@ -11,7 +11,7 @@ Overtaking thus delays a job by the length of one job at most.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from pyrun.mappers.mapping import map_job
@@ -80,6 +80,7 @@ class Queue:
         self.waiting: OrderedDict[int, Placement] = OrderedDict()
         self._empty: dict[str, NodeOffer] = {}
         self._alone: dict[bytes, JobMap] = {}
+        self._last_key: tuple[Placement | None, bytes] = None, b""
         self._running: dict[int, tuple[JobMap, set[str]]] = {}
         self._overtakers: set[int] = set()  # Of the job that is first in line.
 
@@ -89,6 +90,13 @@ class Queue:
         self.ledger.nodes[node.name] = node.replace(slots=capacity)
         self.ledger.free += capacity
         self.capacity += capacity
+        self._alone.clear()
+
+    def sort_nodes(self, key: Callable[[str], int]) -> None:
+        """Jobs are offered the nodes in this order."""
+        names = sorted(self._empty, key=key)
+        self._empty = {name: self._empty[name] for name in names}
+        self.ledger.nodes = {name: self.ledger.nodes[name] for name in names}
         self._alone.clear()
 
     def update_node(self, name: str, **changes: object) -> None:
@@ -106,7 +114,9 @@ class Queue:
                 hosts.discard(name)  # It may be back, and empty, before the job is released.
 
     def map_alone(self, placement: Placement) -> JobMap:
-        key = pack(placement)
+        if placement is not self._last_key[0]:  # A client's jobs mostly share one.
+            self._last_key = placement, pack(placement)
+        key = self._last_key[1]
         if key not in self._alone:
             if not self._empty:
                 raise MappingError("The universe has no nodes.", "Wait for one to join.")
@@ -137,7 +147,7 @@ class Queue:
 
     def advance(self) -> Iterator[tuple[int, JobMap | PyrunError]]:
         """The jobs that leave the queue now: each with its map, or with why it can never run."""
-        while self.waiting:
+        while self.waiting and (self.ledger.free or not self._running):
             job, placement = next(iter(self.waiting.items()))
             outcome = self._try(placement, self.ledger)
             if outcome is None:

@@ -10,7 +10,7 @@ from pyrun.orted.inside.orders import MAX_DESCRIPTORS, PMI_FD
 from pyrun.orted.node.environment import NodeContext, app_environment, rank_environment
 from pyrun.orted.node.hooking import hook
 from pyrun.orted.node.output import open_terminal
-from pyrun.protocol.errors import NOT_EXECUTABLE, NOT_FOUND, REFUSED, LimitError
+from pyrun.protocol.errors import NOT_EXECUTABLE, NOT_FOUND, REFUSED, LimitError, UsageError
 from pyrun.protocol.job import STDIN_ALL, App
 from pyrun.protocol.tree import RETURNED, STDERR, STDOUT
 
@@ -146,7 +146,7 @@ def _raw(text: str) -> bytes:
 
 
 def _raw_variables(variables: dict[str, str]) -> dict[bytes, bytes]:
-    return {
-        name.encode("utf-8", "surrogateescape"): value.encode("utf-8", "surrogateescape")
-        for name, value in variables.items()
-    }
+    words = _raw("\0".join([*variables, *variables.values()])).split(b"\0")  # One call for all.
+    if variables and len(words) != 2 * len(variables):
+        raise UsageError("A variable holds a NUL character, which no program can be given.")
+    return dict(zip(words, words[len(variables) :], strict=False)) if variables else {}
