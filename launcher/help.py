@@ -10,6 +10,7 @@ from click.shell_completion import CompletionItem, shell_complete
 
 from pyrun.launcher.flags import TOPICS, Flag
 from pyrun.launcher.options import MissingValue, OptionReader
+from pyrun.protocol import local
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.version import RELEASE
 
@@ -121,6 +122,9 @@ def _completions(
         kind = error.flag.kind
         if isinstance(kind, tuple):
             return [CompletionItem(word) for word in kind if word.startswith(incomplete)]
+        if error.flag.key == "universe" and "/" not in incomplete:
+            running = local.names("head")
+            return [CompletionItem(name) for name in running if name.startswith(incomplete)]
         shell_type = {"file": "file", "directory": "dir"}.get(kind)
         return [CompletionItem(incomplete, shell_type)] if shell_type else []
     if reader.sections[-1].argv or not incomplete.startswith("-"):

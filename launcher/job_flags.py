@@ -84,7 +84,7 @@ JOB_FLAGS = [
     Flag("--verbose -v", topic=SHOWING, setting=True,
          help="Print a timed account of the steps of the launch."),
 
-    Flag("--universe", "NAME|FILE", topic=UNIVERSES, setting=True,
+    Flag("--universe", "NAME|FILE", topic=UNIVERSES, kind="file", setting=True,
          help="Run in a resident universe, given by its name or its contact file."),
     Flag("--name --job-name", "NAME", topic=UNIVERSES,
          help="What listings call the job (default: its programs)."),

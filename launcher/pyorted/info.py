@@ -2,10 +2,12 @@
 
 import platform
 import sys
+from typing import Any
 
 import click
 
 from pyrun.launcher.pyorted.display import cell, json_option, screen_width, show, show_json, table
+from pyrun.mappers.components import Framework
 from pyrun.protocol.version import PROTOCOL, RELEASE
 
 
@@ -17,7 +19,11 @@ def info(as_json: bool) -> None:
     from pyrun.mappers.mapper import MAPPERS
     from pyrun.orted.launchers import LAUNCHERS
 
-    frameworks = {"mappers": MAPPERS, "allocations": ALLOCATIONS, "launchers": LAUNCHERS}
+    frameworks: dict[str, Framework[Any]] = {
+        "mappers": MAPPERS,
+        "allocations": ALLOCATIONS,
+        "launchers": LAUNCHERS,
+    }
     if as_json:
         listings = {key: framework.listing() for key, framework in frameworks.items()}
         show_json({"release": RELEASE, "protocol": PROTOCOL, "python": sys.executable, **listings})

@@ -33,7 +33,8 @@ def _sections(ctx: click.Context) -> Iterator[str]:
         return
     usage = " ".join([ctx.command_path, *command.collect_usage_pieces(ctx)])
     yield from (f"## `{ctx.command_path}`", "", "```", usage, "```", "", *_description(command))
-    records = filter(None, (parameter.get_help_record(ctx) for parameter in command.params))
+    options = (each for each in command.params if isinstance(each, click.Option))
+    records = filter(None, (option.get_help_record(ctx) for option in options))
     rows = [[f"`{names}`", meaning] for names, meaning in records]
     yield from markdown_table(["Option", "Meaning"], rows)
 

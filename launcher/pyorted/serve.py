@@ -7,7 +7,7 @@ from typing import NoReturn
 import click
 
 from pyrun.launcher.daemon_flags import DAEMON_FLAGS, read_settings
-from pyrun.launcher.options import MAX_NUMBER, Options
+from pyrun.launcher.options import Options
 from pyrun.launcher.pyorted.lifecycle import contact_file_option
 from pyrun.launcher.pyorted.pyrun_flags import CommandWithFlags
 from pyrun.orted import early
@@ -19,6 +19,7 @@ from pyrun.protocol.errors import UsageError
 from pyrun.protocol.hostlist import expand
 from pyrun.protocol.placement import Host
 from pyrun.protocol.record import Record
+from pyrun.settings import MAX_NUMBER
 
 _HEAD_FLAGS = [f for f in DAEMON_FLAGS if f.key in ("interface", "port_range", "heartbeat_timeout")]
 
@@ -61,10 +62,13 @@ def serve(
     pyorted serve --names-only --contact-file F   a name server
     """
     if join:
+        source = click.get_current_context().get_parameter_source
+        typed = click.core.ParameterSource.COMMANDLINE  # Their variables may be set for all hosts.
         _refuse(
             "is for the head, and --join starts a node",
             {"NAME": name, "--contact-file": contact_file},
             {"--head-only": head_only, "--names-only": names_only},
+            {flag.names[0]: source(flag.key) is typed for flag in _HEAD_FLAGS},
         )
         _serve_node(os.path.abspath(join), _node_name(node_name), slots)
     if not contact_file and (name is None or head_only or names_only):

@@ -32,7 +32,11 @@ class Nodes:
     def add(self, nodes: Iterable[NodeInfo]) -> None:
         """They are offered to jobs in the order in which the user named them."""
         order = {name: index for index, name in enumerate(self._hosts)}
-        nodes = sorted(nodes, key=lambda node: order.get(node.name, len(order)))
+
+        def place(name: str) -> int:
+            return order.get(name, len(order))
+
+        nodes = sorted(nodes, key=lambda node: place(node.name))
         for node in nodes:
             stated = self._hosts[node.name].slots if node.name in self._hosts else node.slots
             # A single job's placement has the slots already, and may have them for each app.
@@ -45,6 +49,8 @@ class Nodes:
             self.lost.pop(node.name, None)
             for observer in self._head.observers:
                 observer.node_changed(node.name)
+        if len(self.up) > len(nodes):  # One that rejoins gets its place back.
+            self._head.queue.sort_nodes(place)
         if nodes:
             log(f"Joined: {fold(node.name for node in nodes)}.")
         if self._surveyed:  # A waiting job may need it.

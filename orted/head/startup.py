@@ -15,7 +15,7 @@ from pyrun.orted.running import background
 from pyrun.protocol import tls
 from pyrun.protocol.client import Starting, Step
 from pyrun.protocol.contact import Contact, read_contact, write_contact
-from pyrun.protocol.errors import UsageError
+from pyrun.protocol.errors import AlreadyExistsError, DisconnectedError, UsageError
 from pyrun.protocol.hostlist import fold
 from pyrun.protocol.membership import Adopt, NodeInfo, NodesLost, Progress, StartFailure
 from pyrun.protocol.placement import Host
@@ -24,6 +24,7 @@ from pyrun.protocol.record import Record
 FANOUT = 32
 RESIDENT_FANOUT = 256  # Flat, so that a lost node takes no other with it.
 RESIDENT_PATIENCE = 600.0  # Seconds for which a daemon that is cut off tries to rejoin.
+_EARLIER_HEAD_TIMEOUT = 2.0
 
 
 async def start_daemons(
@@ -47,6 +48,11 @@ async def start_daemons(
     root.settings = settings
 
     earlier = _earlier_contact(create.contact_file)
+    if earlier and await _answers(earlier):
+        raise AlreadyExistsError(
+            f"The universe {earlier.universe} is running already, with {create.contact_file}.",
+            f"Name another contact file, or end it with `pyorted stop {create.contact_file}`.",
+        )
     door = Door(settings, earlier.port if earlier else 0)
     root.growth = growth = Growth(
         root, door, Adopt(head.name, settings, hosts, settings.start_timeout)
@@ -91,6 +97,16 @@ async def start_daemons(
 
 async def _until(event: asyncio.Event) -> None:
     await event.wait()
+
+
+async def _answers(contact: Contact) -> bool:
+    from pyrun.protocol.dial import dial
+
+    try:
+        (await dial(contact, "its head", _EARLIER_HEAD_TIMEOUT)).close()
+    except DisconnectedError:
+        return False
+    return True
 
 
 def _earlier_contact(path: str | None) -> Contact | None:
