@@ -203,5 +203,6 @@ def main() -> None:
     os.closerange(3, orders.PMI_FD)
     os.closerange(orders.PMI_FD + 1, os.sysconf("SC_OPEN_MAX"))
     os.chdir("/")
-    Shepherd().serve()
+    shepherd = Shepherd()  # Never collected: that would warn of its open socket.
+    shepherd.serve()
     os._exit(0)

@@ -105,8 +105,8 @@ def test_ranks_that_stay_unconnected_are_warned_of_once(pyrun, mpi):
 
 
 def test_unconnected_mpi4py_ranks_are_warned_of(pyrun, mpich):
-    code = "from mpi4py import MPI; time.sleep(1)"
-    pyrun("-np", 2, "--no-env", "pmi", python(code, mpich.python)).expect(0, "NOT CONNECTED")
+    code = "import time; from mpi4py import MPI; time.sleep(1)"
+    pyrun("-np", 2, "env", "-i", mpich.python, "-c", code).expect(0, "NOT CONNECTED")
 
 
 def test_merely_naming_an_mpi_program_draws_no_warning(pyrun, mpich):

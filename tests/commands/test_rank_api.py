@@ -217,6 +217,7 @@ def test_the_asyncio_form_runs_calls_side_by_side_and_a_cancelled_recv_loses_not
             receiving = asyncio.create_task(me.recv(rank))
             await asyncio.sleep(0)  # It has asked, and the answer is on its way.
             receiving.cancel()
+            await asyncio.wait([receiving])
         assert [(await me.recv(rank, timeout=30)).value for _ in range(20)] == list(range(20))
 
         async with await me.registry.subscribe("s", existing=True) as events:
