@@ -17,7 +17,7 @@ def ranks_on(*numbers):
 @pytest.fixture
 def pyrun_in_slurm(slurm):
     """A runner that cannot fall back on ssh, and that leaves no job in Slurm's queue."""
-    yield slurm.pyrun.using("--ssh-command", "false")
+    yield slurm.pyrun.using("--ssh-args", "-o ProxyCommand=false")
     slurm.run("head", "scancel", "--user=root")
     until(lambda: not slurm.run("head", "squeue", "-h"), "an empty queue")
 
