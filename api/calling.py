@@ -56,6 +56,9 @@ class CallSubmission(Submission[list[T]]):
         self._call = b""
         name = spec.name or f"{self._args[0]}()"
         spec = spec.replace(ship=[*spec.ship, *files], name=name, want_returned=True)
+        if spec.preload:  # The modules are to be found as the function would find them.
+            modules, path = [*spec.preload, "cloudpickle"], list(map(portable, _own_path()))
+            spec = spec.replace(preload=modules, preload_path=path)
         return super().complete(spec)
 
     def _take(self, printed: client.Printed) -> None:
@@ -142,9 +145,13 @@ def _pickled_call(function: object, args: tuple[Any, ...], kwargs: dict[str, Any
 def _surroundings() -> tuple[Any, ...]:
     """What a rank must know before it can unpickle the call."""
     whole_path = [os.path.abspath(entry) for entry in sys.path]
-    installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
-    own_path = [entry for entry in whole_path if not entry.startswith(installed)]
     # A notebook's cells are in no file, and tracebacks would lack their lines.
     cached: dict[str, Any] = linecache.cache.copy()
     cells = {name: entry for name, entry in cached.items() if entry[1:2] == (None,)}
-    return sys.version_info[:2], sys.prefix, whole_path, own_path, cells
+    return sys.version_info[:2], sys.prefix, whole_path, _own_path(), cells
+
+
+def _own_path() -> list[str]:
+    """The caller's search path, without what its installation put there."""
+    installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
+    return [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(installed)]

@@ -61,6 +61,7 @@ class JobSpec(Record):
     pmix_library: str | None = None
     name_server: bytes | None = None  # The content of its contact file.
     preload: list[str] = []
+    preload_path: list[str] = []  # Folders to look for those in, before all others.
     ship: list[ShippedFile] = []
 
     name: str = ""  # What listings call it; by default, its programs.

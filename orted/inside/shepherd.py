@@ -15,7 +15,7 @@ import time
 
 from . import litter, orders
 from .descendants import become_subreaper, kill_descendants
-from .spawn import Spawner, Unstartable
+from .spawn import Forked, Spawner, Unstartable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -153,6 +153,10 @@ class Shepherd:
                     self._flock.reap()
         except ConnectionError:
             pass  # The daemon is done with us, or dead.
+        except Forked:  # We are a rank now: neither the job nor PMI_FD is ours to close.
+            self._flock = None
+            self._daemon.detach()
+            raise
         finally:
             if self._flock:
                 self._flock.end()

@@ -22,6 +22,10 @@ class Unstartable(Exception):
     """Its arguments are "directory" or "program", and an errno."""
 
 
+class Forked(BaseException):
+    """Raised in a rank that a spawner has forked, to carry it out of the shepherd's code."""
+
+
 class Spawner:
     """Made from a job's settings; `restore` undoes them.
 

@@ -42,6 +42,21 @@ def hook(app: App, environment: dict[str, str]) -> list[str]:
     return argv
 
 
+def unhooked(app: App, environment: dict[str, str]) -> list[str]:
+    """As `hook`, for ranks that are forked with the hook in place: a #! line is spelled out."""
+    _unhook(environment)
+    argv = app.argv
+    if is_python_name(argv[0]):
+        return argv
+    program = find(argv[0], app.cwd, environment.get("PATH", os.defpath))
+    interpreter = _interpreter_of(program)
+    if interpreter and os.path.basename(interpreter[0]) == "env":
+        interpreter = "".join(interpreter[1:]).removeprefix("-S").split()
+    if not (interpreter and is_python_name(interpreter[0])):
+        return argv
+    return [*interpreter, argv[0] if "/" in argv[0] else program, *argv[1:]]
+
+
 def is_python_name(path: str) -> bool:
     name = os.path.basename(path)
     return name.startswith("python") and not name[6:].strip("0123456789.dmt")

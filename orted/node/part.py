@@ -4,6 +4,7 @@ To the job's Branch a part is one more child: it takes the messages that go down
 sends those that go up. Whatever happens, it sends Started, Ended and OutputEnded, in that order.
 """
 
+import asyncio
 import signal
 import traceback
 from collections.abc import Callable, Iterator
@@ -38,6 +39,7 @@ class LocalRank:
         self.exit: RankExit | None = None
         self.in_mpi = False  # Dialects set this between init and finalize.
         self.failed = False
+        self.foretold = False  # It told of its failure itself, ahead of its exit.
         self.stdout: Stream | None = None
         self.stderr: Stream | None = None
 
@@ -62,6 +64,7 @@ class Part:
         self._up = up
         self._failures: list[Failure] = []
         self._starter: Starter | None = None
+        self._preloading: asyncio.Future[Shepherd | None] | None = None
         self._batches: Iterator[tuple[tuple[Any, ...], list[int]]] = iter(())
         self._ordered = 0  # Batches that the shepherd has yet to confirm.
         self._started = False
@@ -77,6 +80,8 @@ class Part:
 
     def say(self, rank: int, text: bytes) -> None:
         """Add whole lines to a rank's stderr."""
+        if self.ranks[rank].foretold:
+            return  # Open MPI's banner would blame an MPI_Abort that the user never called.
         if not self.ended and (stream := self.ranks[rank].stderr):
             self.output.send(stream, text)
 
@@ -110,7 +115,7 @@ class Part:
         when += self.daemon.clock_offset
         if rank.failed or when > self._stopped_at:
             return
-        rank.failed = True
+        rank.failed = rank.foretold = True
         tail = self._tail(rank)
         if raised:
             tail = text or tail
@@ -131,14 +136,40 @@ class Part:
             self._starter = Starter(self, self.daemon.context_for(self.launch))
             self.dialects = [dialect(self) for dialect in DIALECTS]
             settings = self._starter.settings()
-            self.shepherd = self.daemon.shepherds.lease()
+            if self.launch.spec.preload:
+                from pyrun.orted.node.preloading import Preloading
+
+                preloading = Preloading(self, self._starter, settings)
+                self._preloading = asyncio.ensure_future(preloading.shepherd())
+                self._preloading.add_done_callback(lambda done: self._preloaded(done, settings))
+                return
+            shepherd = self.daemon.shepherds.lease()
         except Exception as error:
             self._fail_to_start(error)
             self._remove_scratch()
             self._end()
             return
-        self.shepherd.on_message = self._hear
-        self.shepherd.send(("job", settings))
+        self._lead(shepherd, settings)
+
+    def _preloaded(self, done: "asyncio.Future[Shepherd | None]", settings: dict[str, Any]) -> None:
+        shepherd = None
+        try:
+            shepherd = None if done.cancelled() else done.result()
+        except Exception as error:
+            self._fail_to_start(error)
+        if shepherd and not self.stopping:
+            self._lead(shepherd, settings)
+            return
+        if shepherd:
+            shepherd.dismiss()
+        self._remove_scratch()
+        self._end()
+
+    def _lead(self, shepherd: Shepherd, settings: dict[str, Any]) -> None:
+        assert self._starter
+        self.shepherd = shepherd
+        shepherd.on_message = self._hear
+        shepherd.send(("job", settings))
         self._batches = self._starter.batches()
         self._order_more()
 
@@ -164,6 +195,8 @@ class Part:
         self._batches = iter(())
         if self.shepherd:
             self.shepherd.send(("stop", int(number)))
+        elif self._preloading:
+            self._preloading.cancel()
 
     def _forget(self) -> None:
         """Also when the daemon has lost its parent, and the ranks may still be running."""

@@ -15,7 +15,7 @@ from pyrun.orted.inside.descendants import kill_descendants
 
 # It starts by path, so that it costs no site-packages and needs none.
 _INSIDE = os.path.dirname(os.path.dirname(os.path.abspath(orders.__file__)))
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from inside.shepherd import main; main()"
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from inside.{} import main; main()"
 _IDLE_SECONDS = 60.0  # After which all but one of the empty shepherds go.
 
 # Children of this process that are neither shepherds nor their orphans: ssh, a PMIx host.
@@ -40,16 +40,18 @@ class Shepherd:
         _shepherds.add(pid)
 
     @classmethod
-    def start(cls, argv: list[str] | None = None, environment: Any = os.environ) -> "Shepherd":
-        argv = argv or [sys.executable, "-I", "-S", "-c", _BOOT, _INSIDE]
+    def start(cls, module: str = "shepherd", stdio: Sequence[int] = ()) -> "Shepherd":
+        """Run a module of inside/, with descriptors for its standard streams if it needs any."""
+        argv = [sys.executable, "-I", "-S", "-c", _BOOT.format(module), _INSIDE]
         ours, theirs = socket.socketpair()
         with ours, theirs:
             actions = [
-                (os.POSIX_SPAWN_DUP2, theirs.fileno(), orders.PMI_FD),
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
                 (os.POSIX_SPAWN_DUP2, 0, 1),
+                *((os.POSIX_SPAWN_DUP2, each, number) for number, each in enumerate(stdio)),
+                (os.POSIX_SPAWN_DUP2, theirs.fileno(), orders.PMI_FD),
             ]
-            pid = os.posix_spawn(argv[0], argv, environment, file_actions=actions, setsid=True)
+            pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=actions, setsid=True)
             return cls(pid, ours.detach())
 
     def send(self, message: tuple[Any, ...], descriptors: Sequence[int] = ()) -> None:
@@ -125,13 +127,13 @@ class ShepherdPool:
         self._idle: list[Shepherd] = []
         self._trimming: asyncio.TimerHandle | None = None
         if early:
-            self._idle.append(self._own(Shepherd(*early)))
+            self._idle.append(self.own(Shepherd(*early)))
 
     def lease(self) -> Shepherd:
         while self._idle:
             if (shepherd := self._idle.pop()).alive:
                 return shepherd
-        return self._own(Shepherd.start())
+        return self.own(Shepherd.start())
 
     def release(self, shepherd: Shepherd, reusable: bool) -> None:
         shepherd.on_message = lambda _: None
@@ -149,7 +151,8 @@ class ShepherdPool:
         if self._all:
             await asyncio.wait([shepherd.gone for shepherd in self._all], timeout=10)
 
-    def _own(self, shepherd: Shepherd) -> Shepherd:
+    def own(self, shepherd: Shepherd) -> Shepherd:
+        """Have `close` see to it."""
         self._all.add(shepherd)
         shepherd.gone.add_done_callback(lambda _: self._all.discard(shepherd))
         return shepherd

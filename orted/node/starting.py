@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyrun.orted.inside.orders import MAX_DESCRIPTORS, PMI_FD
 from pyrun.orted.node.environment import NodeContext, app_environment, rank_environment
-from pyrun.orted.node.hooking import hook
+from pyrun.orted.node.hooking import hook, unhooked
 from pyrun.orted.node.output import open_terminal
 from pyrun.protocol.errors import NOT_EXECUTABLE, NOT_FOUND, REFUSED, LimitError, UsageError
 from pyrun.protocol.job import STDIN_ALL, App
@@ -38,7 +38,7 @@ class Starter:
             self.scratch = ship.unpack(spec.ship)
             self.apps = [ship.use_copies(app, spec.ship, self.scratch) for app in spec.apps]
         self._environments = [app_environment(part.launch, app, node) for app in self.apps]
-        self._commands = list(map(hook, self.apps, self._environments))
+        self.commands = list(map(unhooked if spec.preload else hook, self.apps, self._environments))
 
     def settings(self) -> dict[str, Any]:
         """For the shepherd's Spawner."""
@@ -48,9 +48,9 @@ class Starter:
             limits = {key: (limits[key][0], None) for key in _LIMITS_FOR_ALL_HOSTS if key in limits}
         return {
             "apps": [
-                (list(map(_raw, argv)), _raw(app.cwd), _raw_variables(environment))
+                (list(map(raw, argv)), raw(app.cwd), _raw_variables(environment))
                 for app, argv, environment in zip(
-                    self.apps, self._commands, self._environments, strict=True
+                    self.apps, self.commands, self._environments, strict=True
                 )
             ],
             "umask": spec.umask & 0o777,
@@ -75,11 +75,14 @@ class Starter:
                 raise
             yield ("spawn", orders, start + size >= len(ranks)), descriptors
 
+    def own_variables(self, rank: "LocalRank") -> dict[str, str]:
+        base = self._environments[rank.seat.app]
+        return rank_environment(self._part.launch, rank.seat, rank.local_rank, self._node, base)
+
     def _order(self, rank: "LocalRank", descriptors: list[int]) -> tuple[Any, ...]:
         part, spec, seat = self._part, self._spec, rank.seat
         numbers = [STDOUT, STDERR]
-        base = self._environments[seat.app]
-        variables = rank_environment(part.launch, seat, rank.local_rank, self._node, base)
+        variables = self.own_variables(rank)
         ours, theirs = self._stdout(rank)
         descriptors.append(theirs)
         rank.stdout = part.output.add(seat.rank, STDOUT, ours)
@@ -141,12 +144,12 @@ def explain_unstartable(app: App, what: str, number: int) -> tuple[int, str, str
     return NOT_EXECUTABLE, cause, ""
 
 
-def _raw(text: str) -> bytes:
+def raw(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
 def _raw_variables(variables: dict[str, str]) -> dict[bytes, bytes]:
-    words = _raw("\0".join([*variables, *variables.values()])).split(b"\0")  # One call for all.
+    words = raw("\0".join([*variables, *variables.values()])).split(b"\0")  # One call for all.
     if variables and len(words) != 2 * len(variables):
         raise UsageError("A variable holds a NUL character, which no program can be given.")
     return dict(zip(words, words[len(variables) :], strict=False)) if variables else {}

@@ -1,0 +1,77 @@
+"""A shepherd's spawner that forks. Each child raises Forked with its Program and environment."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+
+from .. import litter
+from ..orders import MAX_DESCRIPTORS
+from ..spawn import Forked, Spawner
+from .program import Program
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_ALL_SIGNALS = _signal.valid_signals()
+
+
+class ForkingSpawner(Spawner):
+    """Its further settings are "programs", one for each app; "printed", what the imports wrote to
+    stdout and stderr; and "warnings", for the first rank's stderr.
+
+    `inherited` are the descriptors that the imports opened.
+    """
+
+    def __init__(self, settings: dict[str, Any], inherited: set[int]) -> None:
+        super().__init__({**settings, "scratch": None})
+        self.reusable = False
+        self._shipped = settings["scratch"]
+        self._programs = [Program(*each) for each in settings["programs"]]
+        self._forkable = [program.read() for program in self._programs]
+        self._printed = settings["printed"]
+        self._warnings = settings["warnings"]
+        self._inherited = inherited
+        # Above all that we can hold. Without close_range, closing up to the limit may take seconds.
+        self._descriptor_bound = len(inherited) + 2 * MAX_DESCRIPTORS + 16
+
+    def start(self, environment: dict[bytes, bytes], descriptors: list[tuple[int, int]]) -> int:
+        if not self._forkable[self._app]:
+            return super().start(environment, descriptors)
+        # We ignore SIGTERM. Blocked, it waits until the child has the handlers of a rank.
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)
+        pid = -1
+        try:
+            pid = os.fork()
+        finally:
+            if pid:
+                _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+        _set_group(pid)
+        if pid:
+            self._warnings = b""
+            return pid
+        self._arrange(descriptors)
+        raise Forked(self._programs[self._app], environment)
+
+    def restore(self) -> None:
+        if self._shipped:
+            litter.remove(self._shipped)  # Each job would pay for importing shutil.
+
+    def _arrange(self, descriptors: list[tuple[int, int]]) -> None:
+        for descriptor, number in descriptors:
+            os.dup2(descriptor, number)
+        kept = sorted({0, 1, 2, *self._inherited, *(number for _, number in descriptors)})
+        for low, high in zip(kept, [*kept[1:], self._descriptor_bound]):  # noqa: B905
+            os.closerange(low + 1, high)
+        for number, text in enumerate((self._printed[0], self._warnings + self._printed[1]), 1):
+            while text:
+                text = text[os.write(number, text) :]
+
+
+def _set_group(pid: int) -> None:
+    """Both sides do this, so that the group is there whichever runs first."""
+    try:
+        os.setpgid(pid, pid)
+    except OSError:
+        pass  # The rank has already become another program, or left for a session of its own.
