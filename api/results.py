@@ -1,32 +1,22 @@
 """What a job that was started from Python comes to."""
 
-import signal
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from pyrun.protocol.errors import PyrunError
-from pyrun.protocol.hostlist import fold, fold_numbers
-from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.outcome import Attempt, RankOutcome, rank_outcomes
+from pyrun.protocol.phrases import headline
 from pyrun.protocol.record import Record
-from pyrun.protocol.report import Failure, JobResult
+from pyrun.protocol.report import Failure
 from pyrun.protocol.tree import STDERR, STDOUT
 
 Text = TypeVar("Text", str, bytes)
 Piece = tuple[int, int, int, bytes]  # Of output: its job, rank and stream, and the data.
 
 
-class RankResult(Generic[Text], Record):
-    """What became of one rank. Times are seconds since the epoch, on the head's clock."""
+class RankResult(Generic[Text], RankOutcome):
+    """What became of one rank, and its output if that was captured."""
 
-    job: int
-    rank: int
-    host: str
-    pid: int = 0
-    returncode: int | None = None  # Negative for a signal; None if it never ran, or was lost.
-    stopped: bool = False  # It was still running when pyrun began to end the job.
-    started: float = 0.0
-    ended: float = 0.0
-    peak_memory: int = 0  # In bytes.
     stdout: Text | None = None
     stderr: Text | None = None
 
@@ -45,6 +35,8 @@ class Result(Generic[Text], Record):
     started: float
     ended: float
     restarts: int
+    earlier_attempts: "list[Result[Text]]"  # Those that ended in a restart, without their output.
+    stacks: list[Any]  # After a time limit or a stall: where the ranks of each job were.
 
     def check_returncode(self) -> None:
         """Raise JobError unless the job succeeded."""
@@ -69,13 +61,10 @@ class JobError(PyrunError):
 
 
 def build_result(
-    args: list[str],
-    report: JobResult,
-    maps: Mapping[int, JobMap],
-    output: list[Piece] | None,
-    text: bool,
+    args: list[str], attempts: Sequence[Attempt], output: list[Piece] | None, text: bool
 ) -> Result[Any]:
-    """`maps` are those of the last attempt, by job; `output` is None if it was not captured."""
+    """All but the last attempt ended in a restart. `output` is None if it was not captured."""
+    *earlier, (report, maps) = attempts
     pieces: dict[tuple[int, int, int], list[bytes]] = {}
     for job, rank, stream, data in output or ():
         pieces.setdefault((job, rank, stream), []).append(data)
@@ -85,26 +74,10 @@ def build_result(
             return None
         return b"".join(parts).decode(errors="replace") if text else b"".join(parts)
 
-    exits = {(node.job, done.rank): done for node in report.exits for done in node.exits()}
     ranks: list[RankResult[Any]] = []
-    for job, job_map in maps.items():
-        seats = sorted((rank, host) for host in job_map.hosts for rank in job_map.ranks_on(host))
-        for rank, host in seats:
-            done = exits.get((job, rank))
-            ending = (
-                (
-                    done.pid,
-                    done.returncode,
-                    done.stopped,
-                    done.started,
-                    done.ended,
-                    done.peak_memory,
-                )
-                if done
-                else (0, None, False, 0.0, 0.0, 0)
-            )
-            own = [joined(pieces.get((job, rank, stream), [])) for stream in (STDOUT, STDERR)]
-            ranks.append(RankResult(job, rank, host, *ending, *own))
+    for each in rank_outcomes(report, maps):
+        own = (joined(pieces.get((each.job, each.rank, stream), [])) for stream in (STDOUT, STDERR))
+        ranks.append(RankResult(*each._values(), *own))
     stdout, stderr = (
         joined([piece[3] for piece in output or () if piece[2] == stream])
         for stream in (STDOUT, STDERR)
@@ -121,25 +94,16 @@ def build_result(
         report.started,
         report.ended,
         report.restarts,
+        [build_result(args, [attempt], None, text) for attempt in earlier],
+        report.stacks,
     )
 
 
 def _cause(result: Result[Any]) -> str:
     failure = result.failures[0]
-    hosts = fold(sorted(failure.hosts))
-    who = f"rank{'s' * (len(failure.ranks) > 1)} {fold_numbers(sorted(failure.ranks))} on {hosts}"
-    by_signal = signal.strsignal(failure.signal) if failure.signal else ""
-    what = {
-        "exit": f": {who} exited",
-        "signal": f": {who} got signal {failure.signal} ({by_signal})",
-        "abort": f": {who} aborted it",
-        "unfinalized": f": {who} exited without calling MPI_Finalize",
-        "deserted": f": {who} exited",
-        "start": f" on {hosts}",
-        "node": f" on {hosts}",
-        "interrupt": f": it was interrupted ({by_signal})",
-    }.get(failure.kind, "")
-    message = f"The job failed with status {result.returncode}{what}. {failure.detail}".rstrip()
+    what = headline(failure, result.job).replace("The job", "it", 1)
+    message = f"The job failed with status {result.returncode}{': ' * bool(what)}{what}."
+    message = f"{message} {failure.detail}".rstrip()
     if last := failure.tail.decode(errors="replace").strip().rpartition("\n")[2]:
         message += f" Its last line on stderr was {last[-300:]!r}."
     return message

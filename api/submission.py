@@ -13,6 +13,7 @@ from pyrun.protocol import client
 from pyrun.protocol.errors import DisconnectedError, UsageError
 from pyrun.protocol.job import JobSpec
 from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.outcome import Attempt
 from pyrun.protocol.record import Record
 from pyrun.protocol.tree import CREDIT_STEP, OUTPUT_COST, STDERR, STDOUT
 from pyrun.results import Piece, Result, build_result
@@ -65,6 +66,7 @@ class Submission(Generic[T]):
         self._streams = {STDOUT: sys.stdout, STDERR: sys.stderr}
         self._decoders: dict[tuple[int, int, int], codecs.IncrementalDecoder] = {}
         self._maps: dict[int, JobMap] = {}
+        self._earlier: list[Attempt] = []
         self._owed: dict[int, int] = {}
         self._error: Exception | None = None
 
@@ -99,6 +101,7 @@ class Submission(Generic[T]):
                 )
                 self.future._tell(client.Input(message.ticket, bytes(piece)))
             elif isinstance(message, client.Restarting):
+                self._earlier.append((message.result, dict(self._maps)))
                 self._restart()
         except Exception as error:  # Such as a closed sys.stdout: output would be lost.
             self._error = error
@@ -112,9 +115,8 @@ class Submission(Generic[T]):
                 raise outcome
             if error := self._error or (outcome.refusal and outcome.refusal.error()):
                 raise error
-            value = self._value(
-                build_result(self._args, outcome.result, self._maps, self._captured, self._text)
-            )
+            attempts = [*self._earlier, (outcome.result, self._maps)]
+            value = self._value(build_result(self._args, attempts, self._captured, self._text))
         except BaseException as error:
             self.future.set_exception(error)
         else:

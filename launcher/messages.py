@@ -6,6 +6,7 @@ import select
 from pyrun.protocol.errors import PyrunError
 
 STDERR = 2
+_STYLES = {"alarm": "1;31", "heading": "36"}  # Bold red, and cyan.
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -33,6 +34,13 @@ def say(text: str) -> None:
 
 def show_error(error: PyrunError) -> None:
     say(f"{error.message}\n{error.remedy}".rstrip())
+
+
+def painted(text: str, style: str, descriptor: int) -> str:
+    """The text in colour, if it is for a terminal whose user has not declined that."""
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or not os.isatty(descriptor):
+        return text
+    return f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
 
 
 def printable(text: str) -> str:

@@ -7,6 +7,7 @@ from pyrun.launcher.invocation import DisplayOptions
 from pyrun.launcher.messages import write_all
 from pyrun.protocol.client import Printed
 from pyrun.protocol.errors import PyrunError
+from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.tree import STDERR, STDOUT
 
 _STREAMS = {STDOUT: "stdout", STDERR: "stderr"}
@@ -25,6 +26,16 @@ class Screen:
         self._prefixed = bool(display.prefix or display.timestamp)
         self._open_lines: dict[int, tuple[int, int]] = {}  # By stream: whose line is unfinished.
 
+    def begin(self, family_number: int, job_map: JobMap) -> None:
+        """A job is launched."""
+
+    def patience(self) -> float | None:
+        """Seconds until `flush` is due, if any output is held back."""
+        return None
+
+    def flush(self) -> None:
+        """Write the output that is held back."""
+
     def write(self, printed: Printed, family_number: int) -> None:
         """`family_number` is 1 for the submitted job, and counts on through those it spawns."""
         data, stream, source = printed.data, printed.stream, (family_number, printed.rank)
@@ -35,7 +46,7 @@ class Screen:
         if not ends_line:
             self._open_lines[stream] = source
         if self._prefixed:
-            prefix = self._prefix(printed, family_number)
+            prefix = self._prefix(printed.time, family_number, printed.rank, stream)
             lead = b"" if earlier == source else prefix if earlier is None else b"\n" + prefix
             tagged = memoryview(data.replace(b"\n", b"\n" + prefix))
             data = b"".join((lead, tagged[: -len(prefix)] if ends_line else tagged))
@@ -58,16 +69,16 @@ class Screen:
             except OSError:
                 pass
 
-    def _prefix(self, printed: Printed, family_number: int) -> bytes:
+    def _prefix(self, when: float, family_number: int, ranks: int | str, stream: int) -> bytes:
         text = ""
         if self._display.timestamp:
-            clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(printed.time))
-            text = f"[{clock}.{int(printed.time % 1 * 1000):03}] "
+            clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
+            text = f"[{clock}.{int(when % 1 * 1000):03}] "
         if self._display.prefix == "tag":
-            text += f"[{family_number},{printed.rank}]<{_STREAMS[printed.stream]}>:"
+            text += f"[{family_number},{ranks}]<{_STREAMS[stream]}>:"
         elif self._display.prefix == "label":
             job = f"{family_number}," if family_number > 1 else ""
-            text += f"[{job}{printed.rank}] "
+            text += f"[{job}{ranks}] "
         return text.encode()
 
 

@@ -34,15 +34,23 @@ def main(argv: list[str], head: tuple[int, int] | None) -> int:
 
 
 def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
-    if invocation.universe:
-        from pyrun.client import connect
-
-        return Session(invocation, connect(invocation.universe)).run()
-    if invocation.display.dry_run:
+    if invocation.display.dry_run and not invocation.universe:
         from pyrun.launcher.dry_run import dry_run
 
         return dry_run(invocation.spec.placement, invocation.display)
-    return Session(invocation, own.create(invocation)).run()
+    if invocation.display.report is None or invocation.display.dry_run:
+        return _open_session(invocation, own).run()
+    from pyrun.launcher.report_file import run_and_report
+
+    return run_and_report(invocation.display.report, lambda: _open_session(invocation, own))
+
+
+def _open_session(invocation: Invocation, own: "OwnHead") -> Session:
+    if invocation.universe:
+        from pyrun.client import connect
+
+        return Session(invocation, connect(invocation.universe))
+    return Session(invocation, own.create(invocation))
 
 
 class OwnHead:

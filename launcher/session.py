@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from typing import TYPE_CHECKING
 
 from pyrun.launcher.invocation import Invocation
 from pyrun.launcher.messages import STDERR, say, show_error, write_text
@@ -12,9 +13,13 @@ from pyrun.launcher.stdin import StdinPump
 from pyrun.protocol import client
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.errors import REFUSED, DisconnectedError
+from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import JobResult
 from pyrun.protocol.tree import CREDIT_STEP, OUTPUT_COST
+
+if TYPE_CHECKING:
+    from pyrun.protocol.outcome import Attempt
 
 _TICKET = 1
 
@@ -23,7 +28,13 @@ class Session:
     def __init__(self, invocation: Invocation, channel: Channel) -> None:
         self._spec, self._display = invocation.spec, invocation.display
         self._channel = channel
+        self.attempts: list[Attempt] = []  # Those that have ended.
+        self._maps: dict[int, JobMap] = {}  # Of the present one.
         self._screen = Screen(self._display)
+        if self._display.collate:
+            from pyrun.launcher.collation import CollatingScreen
+
+            self._screen = CollatingScreen(self._display)
         self._files = Files(self._display.output_dir) if self._display.output_dir else None
         self._stdin = StdinPump(lambda data: channel.send(client.Input(_TICKET, data)))
         self._signals = SignalRelay(_TICKET, self._spec.grace, channel.send)
@@ -39,8 +50,9 @@ class Session:
         self._signals.start()
         while True:
             try:
-                message = self._channel.receive()
+                message = self._channel.receive(self._screen.patience())
             except DisconnectedError as error:
+                self._flush()
                 self._make_room()
                 raise DisconnectedError(
                     f"{error.message} It was killed or has crashed, which ends the job."
@@ -51,8 +63,7 @@ class Session:
             try:
                 self._show(message)
             except (WriteError, BrokenPipeError) as error:
-                self._lost_output = error
-                self._send(client.Interrupt(_TICKET, int(signal.SIGTERM)))
+                self._lose_output(error)
             self._signals.writing_since = None
 
     def _send(self, message: Record) -> None:
@@ -65,12 +76,12 @@ class Session:
         match message:
             case client.Printed():
                 self._print(message)
+            case None:
+                self._flush()
             case client.InputWanted():
                 self._stdin.want()
-            case client.Launched(_, job, _, job_map):
-                number = self._family.setdefault(job, len(self._family) + 1)
-                if self._files and not self._lost_output:
-                    self._files.begin(number, job_map.size)
+            case client.Launched():
+                self._launched(message)
             case client.Mapped():
                 from pyrun.launcher.mapped import show_mapped
 
@@ -83,18 +94,51 @@ class Session:
                 self._progress_shown = True
                 write_text(f"\rpyrun: starting daemons: {up} of {total} are up")
             case client.Queued(_, job, needed, free, ahead):
+                from pyrun.protocol.phrases import counted
+
                 behind = f", and {ahead} more ahead of it" if ahead else ""
-                say(f"Job {job} is waiting: it has {needed} ranks, with {free} slots free{behind}.")
+                ranks, slots = counted(needed, "rank"), counted(free, "slot")
+                say(f"Job {job} is waiting: it has {ranks}, with {slots} free{behind}.")
             case client.Step(when, text):
                 self._make_room()
                 say(f"{when - self._began:7.3f} s  {text}")
             case client.Restarting(_, result):
                 from pyrun.launcher.failure_report import show_failure
 
+                self._end_attempt(result)
                 self._make_room()
                 _show_stacks(result)
                 show_failure(result)
-                say(f"Restarting the job ({result.restarts + 1} of {self._spec.max_restarts}).")
+
+    def _launched(self, launched: client.Launched) -> None:
+        job, job_map = launched.job, launched.map
+        self._maps[job] = job_map
+        number = self._family.setdefault(job, len(self._family) + 1)
+        self._screen.begin(number, job_map)
+        if number == 1 and self.attempts:
+            from pyrun.protocol.phrases import counted, name_hosts
+
+            where = f"{counted(job_map.size, 'rank')} on {name_hosts(job_map.hosts)}"
+            say(f"Restart {len(self.attempts)} of {self._spec.max_restarts}, with {where}.")
+        elif number == 1 and not any(map(self._display.shows, range(job_map.size))):
+            say(f"--output-ranks hides all output: the last rank is {job_map.size - 1}.")
+        if self._files and not self._lost_output:
+            self._files.begin(number, job_map.size)
+
+    def _end_attempt(self, result: JobResult) -> None:
+        self.attempts.append((result, self._maps))
+        self._maps = {}
+        self._flush()
+
+    def _flush(self) -> None:
+        try:
+            self._screen.flush()
+        except (WriteError, BrokenPipeError) as error:
+            self._lose_output(error)
+
+    def _lose_output(self, error: WriteError | BrokenPipeError) -> None:
+        self._lost_output = self._lost_output or error
+        self._send(client.Interrupt(_TICKET, int(signal.SIGTERM)))
 
     def _print(self, printed: client.Printed) -> None:
         job = printed.job
@@ -114,6 +158,7 @@ class Session:
 
     def _finish(self, finished: client.Finished) -> int:
         result = finished.result
+        self._end_attempt(result)
         if isinstance(self._lost_output, BrokenPipeError):
             return 128 + signal.SIGPIPE  # As with any program before `| head`.
         if self._lost_output or result.failures:

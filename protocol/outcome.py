@@ -3,103 +3,96 @@
 docs/report.md describes the fields. Adding one keeps FORMAT; any other change raises it.
 """
 
-import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.phrases import signal_name
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, JobResult
 
 FORMAT = 1
 
 RankState = Literal["succeeded", "failed", "stopped", "lost", "unstarted"]
+# One start of a job: how it ended, and the maps of the job and of those it spawned, by number.
+Attempt = tuple[JobResult, Mapping[int, JobMap]]
 
 
 class RankOutcome(Record):
     """What became of one rank. Of one that was lost or never started, little is known."""
 
+    job: int
     rank: int
     host: str
     state: RankState
     pid: int | None = None
     returncode: int | None = None  # Negative for a signal, as in subprocess.
-    started: float | None = None
+    started: float | None = None  # In seconds since the epoch, on the head's clock.
     ended: float | None = None
     peak_memory: int | None = None  # In bytes.
 
 
-def rank_outcomes(result: JobResult) -> list[RankOutcome]:
-    """Each rank of the submitted job, in order. The request must have had `want_ranks`."""
-    if result.map is None:
-        return []
-    failures = [failure for failure in result.failures if failure.job == result.job]
-    failed = {rank for each in failures if each.kind != "node" for rank in each.ranks}
-    lost = {host for each in failures if each.kind == "node" for host in each.hosts}
-    known: dict[int, RankOutcome] = {}
-    for node in result.exits:
-        for done in node.exits() if node.job == result.job else ():
-            state: RankState = "succeeded"
-            if done.rank in failed or (done.returncode and not done.stopped):
+def rank_outcomes(result: JobResult, maps: Mapping[int, JobMap]) -> Iterator[RankOutcome]:
+    """Each rank of each job, in order. The request must have had `want_ranks`."""
+    own = [failure for failure in result.failures if failure.kind != "node"]
+    failed = {(failure.job, rank) for failure in own for rank in failure.ranks}
+    lost = {host for each in result.failures if each.kind == "node" for host in each.hosts}
+    exits = {(node.job, done.rank): done for node in result.exits for done in node.exits()}
+    for job, job_map in maps.items():
+        seats = sorted((rank, host) for host in job_map.hosts for rank in job_map.ranks_on(host))
+        for rank, host in seats:
+            done = exits.get((job, rank))
+            state: RankState
+            if (job, rank) in failed or (done and done.returncode and not done.stopped):
                 state = "failed"
-            elif done.stopped:
-                state = "stopped"
-            facts = done.pid, done.returncode, done.started, done.ended, done.peak_memory
-            known[done.rank] = RankOutcome(done.rank, node.host, state, *facts)
-    for rank in range(result.size):
-        if rank not in known:
-            host = result.map.host_of(rank)
-            known[rank] = RankOutcome(rank, host, "lost" if host in lost else "unstarted")
-    return [known[rank] for rank in range(result.size)]
+            elif done:
+                state = "stopped" if done.stopped else "succeeded"
+            else:
+                state = "lost" if host in lost else "unstarted"
+            if done:
+                facts = done.pid, done.returncode, done.started, done.ended, done.peak_memory
+                yield RankOutcome(job, rank, host, state, *facts)
+            else:
+                yield RankOutcome(job, rank, host, state)
 
 
-def as_report(result: JobResult, earlier: Sequence[JobResult] = ()) -> dict[str, Any]:
-    """Plain data, ready for JSON. `earlier` are the attempts that ended in a restart."""
+def as_report(attempts: Sequence[Attempt]) -> dict[str, Any]:
+    """Plain data, ready for JSON. All but the last attempt ended in a restart."""
+    *earlier, last = attempts
     return {
         "format": FORMAT,
-        "job": result.job,
-        **_attempt(result),
-        "restarts": result.restarts,
-        "earlier_attempts": [_attempt(each) for each in earlier],
+        "job": last[0].job,
+        "restarts": len(earlier),
+        **_attempt(*last),
+        "earlier_attempts": [_attempt(*each) for each in earlier],
     }
 
 
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
-
-
-def plain(value: Any) -> Any:
-    """Records as dicts, at any depth."""
-    if isinstance(value, Record):
-        return {name: plain(getattr(value, name)) for name in value._fields}
-    return list(map(plain, value)) if isinstance(value, list | tuple) else value
-
-
-def _attempt(result: JobResult) -> dict[str, Any]:
+def _attempt(result: JobResult, maps: Mapping[int, JobMap]) -> dict[str, Any]:
+    ranks = list(rank_outcomes(result, maps))
     return {
         "status": result.status,
         "size": result.size,
-        "started": result.started or None,
+        "started": result.started if maps else None,
         "ended": result.ended,
         "failures": list(map(_failure, result.failures)),
-        "ranks": plain(rank_outcomes(result)),
-        "stacks": plain(result.stacks),
+        "ranks": [_plain(each) for each in ranks if each.job == result.job],
+        "spawned": [_plain(each) for each in ranks if each.job != result.job],
+        "stacks": _plain(result.stacks),
     }
 
 
 def _failure(failure: Failure) -> dict[str, Any]:
     return {
-        "kind": failure.kind,
-        "status": failure.status,
-        "signal": signal_name(failure.signal) if failure.signal else None,
-        "time": failure.time,
-        "job": failure.job,
-        "ranks": failure.ranks,
-        "hosts": failure.hosts,
+        **_plain(failure),
         "pid": failure.pid or None,
-        "detail": failure.detail,
-        "remedy": failure.remedy,
-        "stderr": failure.tail.decode(errors="replace"),
+        "signal": signal_name(failure.signal) if failure.signal else None,
+        "tail": failure.tail.decode(errors="replace"),
     }
+
+
+def _plain(value: Any) -> Any:
+    """Records as dicts, at any depth."""
+    if isinstance(value, Record):
+        return {name: _plain(getattr(value, name)) for name in value._fields}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value

@@ -44,8 +44,10 @@ def merge_failures(failures: Iterable[Failure]) -> list[Failure]:
     for failure in sorted(failures, key=lambda failure: failure.time):
         last_line = failure.tail.rstrip().rpartition(b"\n")[2]
         # Ranks put their own numbers and addresses into otherwise equal messages.
-        words = last_line.translate(None, b"0123456789")
-        key = failure.job, failure.kind, failure.status, failure.detail, words
+        words = [
+            word.translate(None, b"0123456789") for word in last_line.split() if b"0x" not in word
+        ]
+        key = failure.job, failure.kind, failure.status, failure.detail, *words
         alike.setdefault(key, []).append(failure)
     return [
         group[0].replace(

@@ -37,6 +37,12 @@ class Fault(Record):
     signal: int = signal.SIGTERM  # What the ranks are to be stopped with.
 
 
+class Forwarded(Record):
+    """A user has sent the ranks this signal. If they die of it, that was no accident."""
+
+    signal: int
+
+
 class GraceExpired(Record):
     pass
 
@@ -50,7 +56,7 @@ class OutputEnded(Record):
     job: int
 
 
-Event = JobLaunched | Fault | GraceExpired | RanksEnded | OutputEnded
+Event = JobLaunched | Fault | Forwarded | GraceExpired | RanksEnded | OutputEnded
 
 
 class Stop(Record):
@@ -82,6 +88,7 @@ class RunMachine:
         self._alive: list[int] = []  # Jobs that have processes,
         self._writing: set[int] = set()  # and those that have output to deliver.
         self._failures: list[Failure] = []
+        self._intended: set[int] = set()  # The statuses that forwarded signals lead to.
 
     def handle(self, event: Event) -> list[Action]:
         match self.state, event:
@@ -97,6 +104,9 @@ class RunMachine:
                 return self._conclude()
             case _, Fault(failure, number):
                 return self._fault(failure, number)
+            case _, Forwarded(number):
+                self._intended.add(128 + number)
+                return []
             case State.STOPPING, GraceExpired():
                 return self._kill()
             case _, RanksEnded(job, failures):
@@ -127,7 +137,7 @@ class RunMachine:
 
     def _conclude(self) -> list[Action]:
         failures, self._failures = self._failures, []
-        final = any(failure.kind in _FINAL for failure in failures)
+        final = any(each.kind in _FINAL or each.status in self._intended for each in failures)
         if failures and not final and self.restarts < self._max_restarts:
             self.state = State.WAITING
             self.restarts += 1

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pyrun.mappers.mapping import needs_topology, without_hosts
@@ -25,6 +25,8 @@ from pyrun.protocol.services import Port, ReservePort
 if TYPE_CHECKING:
     from pyrun.orted.head.head import Head
 
+_REJOIN_POLL = 0.05
+
 
 class Run:
     def __init__(
@@ -40,6 +42,7 @@ class Run:
         self.streams = Streams(self)
         self._exits: list[NodeExits] = []
         self._lost: set[str] = set()
+        self._stranded: set[str] = set()  # Lost only with their parent in the tree: they rejoin.
         self._refusal: Refusal | None = None
         self._began = 0.0
         self._timers: dict[str, asyncio.TimerHandle | asyncio.Task[None]] = {}
@@ -57,13 +60,21 @@ class Run:
         else:
             self._join_queue()
 
+    def _restart(self, deadline: float) -> None:
+        """Healthy nodes that were cut off with a lost one have until the deadline to rejoin."""
+        if self._stranded - self.head.nodes.up.keys() and time.monotonic() < deadline:
+            self._after("rejoin", _REJOIN_POLL, lambda: self._restart(deadline))
+        else:
+            self._stranded.clear()
+            self.enqueue()
+
     def _join_queue(self) -> None:
         if self.machine.state is not State.WAITING:
             return
         queue, placement = self.head.queue, self.spec.placement
         try:
             if self._lost:
-                placement = without_hosts(placement, self._lost - queue.ledger.nodes.keys())
+                placement = without_hosts(placement, self._gone())
             if not self.spec.apps or not all(app.argv for app in self.spec.apps):
                 raise UsageError("There is no program to run.")
             if len(placement.apps) != len(self.spec.apps):
@@ -89,10 +100,14 @@ class Run:
                 client.Queued(self.ticket, self.root.id, alone.size, queue.ledger.free, ahead)
             )
 
+    def _gone(self) -> set[str]:
+        """The nodes that were lost while the job ran, and have not come back."""
+        return self._lost - self.head.queue.ledger.nodes.keys()
+
     def refuse(self, error: PyrunError) -> None:
         if self.machine.state is State.WAITING:
-            if self._lost:
-                cause = f"The job cannot restart without {fold(sorted(self._lost))}."
+            if self._gone():
+                cause = f"The job cannot restart without {fold(sorted(self._gone()))}."
                 error = MappingError(f"{cause} {error.message}", error.remedy)
             self._refusal = Refusal.of(error)
             self.fail("refused", REFUSED, detail=error.message, remedy=error.remedy)
@@ -100,7 +115,7 @@ class Run:
     def placed(self, job_map: JobMap) -> None:
         """The queue has given the submitted job its nodes."""
         self._show_map(job_map)
-        self.step(f"Mapped {job_map.size} ranks onto {job_map.names}")
+        self.step(f"Mapped a job of size {job_map.size} onto {job_map.names}")
         self._cancel_reservation = self.launch(self.root, job_map)
 
     def launch(self, job: Job, job_map: JobMap) -> Callable[[], None]:
@@ -170,6 +185,8 @@ class Run:
                 self.streams.print(message)
             case tree.Contribution(_, kind, number, data):
                 self.head.send(tree.Release(job.id, kind, number, data))
+                if number == 0:
+                    self.step(f"All ranks of job {job.id} have reached {kind}")
             case tree.Waiting(_, kind, number):
                 self.head.send(tree.Awaited(job.id, kind, number))
             case tree.StdinTaken(_, wanted):
@@ -186,6 +203,7 @@ class Run:
                 self.head.queue.release(job.id)
                 self.head.advance()
             case tree.OutputEnded():
+                self.step(f"All output of job {job.id} has arrived")
                 del self.jobs[job.id]
                 self.head.send(tree.Forget(job.id))
                 if job is not self.root:
@@ -200,6 +218,7 @@ class Run:
             self.streams.open_input()
 
     def _failed(self, job: Job, failure: Failure) -> None:
+        self.step(f"{failure.hosts[0]} tells of a failure in job {job.id}")
         if failure.kind == "node" and failure.status == 128 + signal.SIGTERM:
             self._lost.update(failure.hosts)
             self.head.nodes.drain(failure.hosts)
@@ -210,9 +229,10 @@ class Run:
         elif not job.stillborn:
             self._handle(machine.Fault(failure))
 
-    def lose(self, hosts: Collection[str], reason: str, when: float) -> None:
-        """Nodes are gone. That is a failure only if they had ranks of ours."""
+    def lose(self, hosts: list[str], reason: str, when: float) -> None:
+        """A node and those below it are gone. That is a failure only if they had ranks of ours."""
         self._lost.update(hosts)
+        self._stranded.update(hosts[1:])
         for job in list(self.jobs.values()):
             assert job.map
             ours = [host for host in hosts if job.map.index_of(host) is not None]
@@ -223,6 +243,7 @@ class Run:
 
     def forward(self, number: int) -> None:
         self.streams.signalled(number)
+        self._handle(machine.Forwarded(number))
         for job in self.jobs.values():
             self.head.send(tree.SignalRanks(job.id, number))
 
@@ -281,7 +302,9 @@ class Run:
     def _act(self, action: machine.Action) -> None:
         match action:
             case machine.Stop(jobs, number):
-                self.step(f"Stopping the ranks with signal {int(number)}")
+                self.step(
+                    f"Stopping the ranks with signal {int(number)} ({signal.strsignal(number)})"
+                )
                 for job in jobs:
                     self.head.send(tree.StopRanks(job, int(number)))
                     self.head.set_state(self.jobs[job], "stopping")
@@ -294,7 +317,7 @@ class Run:
                 self.streams.close_input()
                 self.root.map = None
                 self.head.set_state(self.root, "queued")
-                self.enqueue()
+                self._restart(time.monotonic() + self.head.root.settings.heartbeat_timeout)
             case machine.Finish(failures):
                 self.machine.state = State.DONE
                 self._cancel_timers(*self._timers)

@@ -116,7 +116,7 @@ def test_a_failure_is_a_result_that_names_its_cause(universe):
     [cause] = result.failures
     assert (result.returncode, cause.kind, cause.ranks, cause.hosts) == (3, "exit", [2], ["b"])
     assert cause.tail == b"no input\n"
-    assert [rank.stopped for rank in result.ranks] == [True, True, False, True]
+    assert [rank.state for rank in result.ranks] == ["stopped", "stopped", "failed", "stopped"]
     with pytest.raises(pyrun.JobError, match=r"rank 2 on b.*no input") as caught:
         result.check_returncode()
     assert pickle.loads(pickle.dumps(caught.value)).result.returncode == 3

@@ -59,6 +59,9 @@ class Server:
                 self._ask_head(rank, action)
             case engine.Abort(status, message):
                 self._part.abort(rank, status, message)
+                if self._part.ranks[rank].foretold:
+                    # It ignores SIGTERM by now, and MPICH would wait to be killed.
+                    self._sockets.hang_up(rank)
 
     def _note_segments(self, starts: list[str]) -> None:
         self._segments += starts

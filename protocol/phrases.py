@@ -1,0 +1,79 @@
+"""The words for ranks, signals and failures, the same on the screen and in an exception."""
+
+import signal
+from collections.abc import Collection
+
+from pyrun.protocol.hostlist import fold, fold_numbers, split_items
+from pyrun.protocol.report import Failure
+
+_LONGEST_LIST = 32  # Characters. Ranks that were dealt to the nodes in turn do not fold.
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def name_ranks(ranks: Collection[int]) -> str:
+    """`rank 3`, `ranks 0-63`, or `256 ranks (0,2,4,...,510)`."""
+    folded = fold_numbers(sorted(ranks))
+    if len(folded) > _LONGEST_LIST:
+        return f"{len(ranks)} ranks ({_shortened(folded)})"
+    return f"rank{'s' * (len(ranks) > 1)} {folded}"
+
+
+def name_hosts(hosts: Collection[str]) -> str:
+    """`node01`, `node[01-04]`, or `40 hosts (ash,beech,...,yew)`."""
+    names = sorted(set(hosts), key=lambda name: (len(name), name))  # node9 before node10.
+    folded = fold(names)
+    if len(folded) > 2 * _LONGEST_LIST and len(names) > 3:
+        items = split_items(folded)
+        if len(items) > 3:
+            return f"{len(names)} hosts ({items[0]},{items[1]},...,{items[-1]})"
+        return f"{len(names)} hosts ({_shortened(folded)})"
+    return folded
+
+
+def headline(failure: Failure, submitted_job: int) -> str:
+    """What happened first and to whom, with no full stop; or nothing, if `detail` says it all."""
+    match failure.kind:
+        case "start":
+            return f"The job could not start on {name_hosts(failure.hosts)}"
+        case "node" if failure.ranks:
+            return f"The job lost {name_hosts(failure.hosts)}, with {name_ranks(failure.ranks)}"
+        case "node":
+            return f"The job failed on {name_hosts(failure.hosts)}"
+        case "interrupt":
+            return f"The job was ended by {signal_name(failure.signal)}"
+        case "timeout" | "stall" | "refused":
+            return ""
+    spawned = f" of spawned job {failure.job}" * (failure.job != submitted_job)
+    pid = f" (pid {failure.pid})" * bool(failure.pid)
+    return f"rank {failure.ranks[0]}{spawned} on {failure.hosts[0]}{pid} {deed(failure)}"
+
+
+def deed(failure: Failure, plural: bool = False) -> str:
+    """What the ranks of a failure did."""
+    match failure.kind:
+        case "exception":
+            return "raised an uncaught exception"
+        case "signal":
+            return f"{'were' if plural else 'was'} killed by {signal_name(failure.signal)}"
+        case "abort":
+            return f"aborted the job with status {failure.status}"
+        case "unfinalized":
+            return "exited without calling MPI_Finalize"
+        case "deserted":
+            return "exited too soon"
+    return f"exited with status {failure.status}"
+
+
+def _shortened(folded: str) -> str:
+    items = folded.split(",")
+    return folded if len(items) < 5 else ",".join([*items[:3], "...", items[-1]])
