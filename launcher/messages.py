@@ -6,7 +6,14 @@ import select
 from pyrun.protocol.errors import PyrunError
 
 STDERR = 2
-_STYLES = {"alarm": "1;31", "heading": "36"}  # Bold red, and cyan.
+_STYLES = {
+    "alarm": "1;31",  # Bold red.
+    "warning": "33",  # Yellow.
+    "good": "32",  # Green.
+    "heading": "36",  # Cyan.
+    "strong": "1",
+    "faint": "2",
+}
 
 
 def write_all(descriptor: int, data: bytes) -> None:

@@ -124,7 +124,7 @@ PLACEMENT_FLAGS = [
     ),
     Flag("--mapper", "NAME", topic=PLACEMENT, help="Use this mapper; 'pyorted info' lists them."),
     Flag("--dry-run --do-not-launch", topic=SHOWING, help="Show the map, and start nothing."),
-    Flag("--json", topic=SHOWING, help="With --dry-run, print the map as JSON."),
+    Flag("--json", topic=SHOWING, help="With --dry-run or --check, print JSON."),
     Flag(
         "--topology",
         "SOURCE",
@@ -211,9 +211,11 @@ def read_showing(job: Given) -> dict[str, Any]:
         if word.lower() not in _DISPLAYS:
             raise UsageError(f"--display cannot be {word!r}.", "Give map, bindings or allocation.")
         showing[_DISPLAYS[word.lower()]] = True
-    if "json" in showing and "dry_run" not in showing:
+    if "dry_run" in showing and "check" in job:
+        raise UsageError("--check asks the hosts, and --dry-run does not.", "Give one of them.")
+    if "json" in showing and "dry_run" not in showing and "check" not in job:
         raise UsageError(
-            "--json prints the map of a dry run.",
+            "--json prints the map of a dry run, or the findings of --check.",
             "Add --dry-run, or use --report FILE for the result of a real run.",
         )
     return showing

@@ -34,6 +34,8 @@ def main(argv: list[str], head: tuple[int, int] | None) -> int:
 
 
 def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
+    if invocation.check:
+        return _check(invocation, own)
     if invocation.display.dry_run and not invocation.universe:
         from pyrun.launcher.dry_run import dry_run
 
@@ -51,6 +53,16 @@ def _open_session(invocation: Invocation, own: "OwnHead") -> Session:
 
         return Session(invocation, connect(invocation.universe))
     return Session(invocation, own.create(invocation))
+
+
+def _check(invocation: Invocation, own: "OwnHead") -> int:
+    from pyrun.client import connect
+    from pyrun.launcher.check import check
+
+    if invocation.universe:
+        return check(invocation, connect(invocation.universe))
+    settings = invocation.settings.replace(best_effort=True)
+    return check(invocation, own.create(invocation.replace(settings=settings)))
 
 
 class OwnHead:

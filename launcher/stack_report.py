@@ -3,14 +3,12 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from pyrun.launcher.messages import STDERR, write_text
-from pyrun.launcher.page import Page, count, hosts_of, ranks_on
+from pyrun.launcher.page import Page
+from pyrun.protocol.phrases import counted, name_hosts, name_ranks
+from pyrun.protocol.report import JobResult
 from pyrun.protocol.stacks import Frame, StackGroup, Stacks, Wait
-
-if TYPE_CHECKING:
-    from pyrun.protocol.report import JobResult
 
 _IN_FULL = 5  # Groups. The others get their innermost call only,
 _IN_BRIEF = 10  # and beyond these they are only counted.
@@ -20,13 +18,13 @@ _PLACES = {"barrier": "the barrier", "an MPI barrier": "the barrier of MPI_Init 
 _LIBRARY_FOLDER = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3[.\w]*)/")
 
 
-def show_stacks(result: "JobResult") -> None:
+def show_stacks(result: JobResult) -> None:
     """Those that were taken before a time limit ended the job."""
     for stacks in result.stacks:
         assert isinstance(stacks, Stacks)
         page = Page(STDERR)
         whose = "the ranks" if stacks.job == result.job else f"the ranks of job {stacks.job}"
-        page.text(f"pyrun: Where {whose} were (most recent call last):", style="bold")
+        page.text(f"pyrun: Where {whose} were (most recent call last):", style="strong")
         write_stacks(page, stacks, "--report FILE")
         write_text(f"{page}\n")
 
@@ -42,60 +40,58 @@ def write_stacks(page: Page, stacks: Stacks, for_all: str) -> None:
         page.blank()
         for group in middle[:_IN_BRIEF]:
             place = _place(group.frames[-1]) if group.frames else ", ".join(group.states)
-            page.text(f"{ranks_on(group.ranks, group.hosts)}: {place}", 2, hang=2)
+            page.text(f"{_ranks_on(group.ranks, group.hosts)}: {place}", 2, hang=2)
         if rest := middle[_IN_BRIEF:]:
-            ranks = count(sum(len(group.ranks) for group in rest), "rank")
-            page.text(f"And {ranks} in {count(len(rest), 'other place')}: see {for_all}.", 2)
+            ranks = counted(sum(len(group.ranks) for group in rest), "rank")
+            page.text(f"And {ranks} in {counted(len(rest), 'other place')}: see {for_all}.", 2)
     for group in odd:
         _write_group(page, group, groups[0].frames)
     if stacks.waits or stacks.silent:
         page.blank()
     for wait in stacks.waits:
-        page.text(_absence(wait), 2, style="yellow")
+        page.text(_absence(wait), 2, style="warning")
     if stacks.silent:
-        silence = f"No answer came from {hosts_of(stacks.silent)}: frozen, overloaded or cut off."
-        page.text(silence, 2, style="yellow")
+        silence = f"No answer came from {name_hosts(stacks.silent)}: frozen, overloaded or cut off."
+        page.text(silence, 2, style="warning")
 
 
 def _write_group(page: Page, group: StackGroup, above: list[Frame]) -> None:
     several = len(group.ranks) > 1
-    who = ranks_on(group.ranks, group.hosts)
-    if several:
-        facts = [count(len(group.ranks), "rank"), group.program]
-    else:
-        facts = [group.program, f"pid {group.pid}" if group.pid else ""]
+    who = _ranks_on(group.ranks, group.hosts)
+    pid = f"pid {group.pid}" if group.pid and not several else ""
+    facts = filter(None, (group.program, pid, " or ".join(group.states)))
     page.blank()
-    heading = f"{who} ({', '.join(filter(None, facts))}): {' or '.join(group.states)}"
-    page.text(heading, 2, hang=4, style="bold")
+    page.text(f"{who}: {', '.join(facts)}", 2, hang=4, style="strong")
     for line, indent, style in _frame_lines(group.frames, above):
         page.line(line, indent, style, keep_end=indent == 4)
     of_whom = f" of rank {group.ranks[0]}" if several else ""
     for thread in group.threads[:_THREADS]:
         own = [frame for frame in thread if not _LIBRARY_FOLDER.match(frame.file)]
-        page.line(f"Another thread{of_whom}: {_place((own or thread)[-1])}", 4, "dim")
+        page.line(f"Another thread{of_whom}: {_place((own or thread)[-1])}", 4, "faint")
     if (more := len(group.threads) - _THREADS) > 0:
-        page.line(f"And threads in {count(more, 'other place')}", 4, "dim")
+        page.line(f"And threads in {counted(more, 'other place')}", 4, "faint")
     if group.note:
         page.text(group.note, 4)
 
 
 def _frame_lines(frames: Sequence[Frame], above: Sequence[Frame]) -> Iterator[tuple[str, int, str]]:
     """The innermost calls, and of the outer ones always the last that is the user's own."""
-    shared = len(os.path.commonprefix([list(map(_place, each)) for each in (frames, above)]))
+    same = [_place(ours) == _place(theirs) for ours, theirs in zip(frames, above, strict=False)]
+    shared = [*same, False].index(False)
     start = min(shared, len(frames) - 1) if shared > 2 else 0
     if start:
-        yield f"({count(start, 'call')} as in the first stack)", 4, "dim"
+        yield f"({counted(start, 'call')} as in the first stack)", 4, "faint"
     own = [at for at, frame in enumerate(frames) if frame.source and _is_users(frame)]
     shown = {*own[-_DEPTH // 2 :], *range(len(frames))[-_DEPTH // 2 :]}
     if len(frames) - start <= _DEPTH:
         shown = set(range(len(frames)))
     for at in sorted(shown.intersection(range(start, len(frames)))):
         if at > start:
-            yield f"({count(at - start, 'call')} left out)", 4, "dim"
+            yield f"({counted(at - start, 'call')} left out)", 4, "faint"
         start, frame = at + 1, frames[at]
         yield _place(frame), 4, ""
         if frame.source and _is_users(frame):
-            yield frame.source, 6, "cyan"
+            yield frame.source, 6, "heading"
 
 
 def _is_users(frame: Frame) -> bool:
@@ -115,8 +111,12 @@ def _place(frame: Frame) -> str:
 
 
 def _absence(wait: Wait) -> str:
-    place, who = _PLACES.get(wait.place, wait.place), ranks_on(wait.absent, wait.hosts)
+    place, who = _PLACES.get(wait.place, wait.place), _ranks_on(wait.absent, wait.hosts)
     if not wait.exact:
         return f"Not all of {who} have reached {place}, where others wait."
     verb = "have" if len(wait.absent) > 1 else "has"
-    return f"R{who[1:]} {verb} not reached {place}, where others wait."
+    return f"{who[0].upper()}{who[1:]} {verb} not reached {place}, where others wait."
+
+
+def _ranks_on(ranks: list[int], hosts: list[str]) -> str:
+    return f"{name_ranks(ranks)} on {name_hosts(hosts)}"

@@ -13,3 +13,4 @@ class UniverseSettings(Record):
     fanout: int | None = None  # None is 32 for one job, and 256 for a resident universe.
     start_timeout: float = 60.0
     heartbeat_timeout: float = 20.0
+    best_effort: bool = False  # For --check: wait for every host, and do without those that fail.

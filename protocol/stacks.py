@@ -23,7 +23,9 @@ class StackGroup(Record):
 
     ranks: list[int]  # In order.
     hosts: list[str]  # That of the first rank first.
-    pid: int  # Of the process that was looked at for the first rank, which may be a wrapper's child.
+    pid: (
+        int  # Of the process that was looked at for the first rank, which may be a wrapper's child.
+    )
     program: str
     states: list[str]  # All that occur: "running", "sleeping", "exited with status 0", ...
     tool: Tool | None = None
@@ -70,7 +72,7 @@ def merge_stacks(job: int, size: int, pieces: Iterable[Stacks]) -> Stacks:
     for piece in pieces:
         for group in piece.groups:
             # A rank that polls is running one moment and asleep the next, in the same place.
-            where = tuple(map(_place, group.frames)) or (group.program, *group.states)
+            where: object = tuple(map(_place, group.frames)) or (group.program, *group.states)
             alike.setdefault((where, group.note), []).append(group)
         for wait in piece.waits:
             places.setdefault(wait.place, []).append(wait)

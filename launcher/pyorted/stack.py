@@ -22,8 +22,9 @@ def stack(job: int | None, universe: str | None, as_json: bool) -> None:
     It also names the ranks that have not reached a barrier or MPI_Init that others wait in.
     JOB may be left out if only one is running.
     """
-    from pyrun.launcher.page import Page, count
+    from pyrun.launcher.page import Page
     from pyrun.launcher.stack_report import write_stacks
+    from pyrun.protocol.phrases import counted
     from pyrun.protocol.stacks import TIME_LIMIT, GetStacks
 
     if job is not None and not 0 < job < 1 << 63:
@@ -37,7 +38,7 @@ def stack(job: int | None, universe: str | None, as_json: bool) -> None:
         return
     page = Page(_STDOUT)
     command = f": {title(listed[job])}" if job in listed else ""
-    page.line(f"Job {job}, {count(stacks.size, 'rank')}{command}", style="bold")
+    page.line(f"Job {job}, {counted(stacks.size, 'rank')}{command}", style="strong")
     write_stacks(page, stacks, "--json")
     show(str(page).removesuffix("\n"))
 

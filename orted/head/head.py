@@ -26,6 +26,7 @@ from pyrun.protocol.services import ReleasePort
 # The module that serves the calls of each protocol module. Its `install(head)` is called at the
 # first of them, so that a launch pays only for what it uses.
 SERVICES = {
+    "check": "pyrun.orted.head.check",
     "pmix": "pyrun.orted.head.gathers",
     "names": "pyrun.orted.head.names",
     "registry": "pyrun.orted.head.registry.service",

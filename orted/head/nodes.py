@@ -8,7 +8,7 @@ from pyrun.protocol.addresses import is_loopback
 from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.hostlist import fold
 from pyrun.protocol.jobmap import JobMap
-from pyrun.protocol.membership import NodeInfo
+from pyrun.protocol.membership import NodeInfo, StartFailure
 from pyrun.protocol.placement import Host, NodeOffer
 from pyrun.protocol.record import Record
 
@@ -26,6 +26,7 @@ class Nodes:
         self._resident = resident
         self.up: dict[str, NodeInfo] = {}
         self.lost: dict[str, str] = {}  # With the reason, until they rejoin.
+        self.unstarted: list[StartFailure] = []
         self.unsurveyed: set[str] = set()
         self._surveyed = False
 

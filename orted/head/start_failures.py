@@ -12,20 +12,31 @@ _GROUPS = 5  # for this many different failures.
 
 
 def explain(failures: list[StartFailure], settings: UniverseSettings) -> PyrunError:
+    groups = explain_each(failures, settings)
+    paragraphs = [
+        f"No daemon started on {fold(hosts)}: {why}" for hosts, why, _ in groups[:_GROUPS]
+    ]
+    if rest := sorted(host for hosts, _, _ in groups[_GROUPS:] for host in hosts):
+        paragraphs.append(f"Nor on {fold(rest)}.")
+    remedies = dict.fromkeys(remedy for _, _, remedy in groups[:_GROUPS] if remedy)
+    return PyrunError("\n".join(paragraphs), "\n".join(remedies))
+
+
+def explain_each(
+    failures: list[StartFailure], settings: UniverseSettings
+) -> list[tuple[list[str], str, str]]:
+    """The hosts, the cause and the remedy, for each way in which daemons failed to start."""
     alike: dict[object, list[StartFailure]] = {}
     for failure in sorted(failures, key=lambda each: (each.step == "parent", each.hosts)):
         last_line = failure.words.rpartition("\n")[2].replace(failure.hosts[0], "")
         alike.setdefault((failure.step, failure.timed_out, last_line), []).append(failure)
-    paragraphs, remedies = [], []
-    for group in list(alike.values())[:_GROUPS]:
-        hosts = fold(sorted({host for failure in group for host in failure.hosts}))
+    explained = []
+    for group in alike.values():
+        hosts = sorted({host for failure in group for host in failure.hosts})
         cause, remedy = _step(group[0], settings)
         words = "".join(f"\n    {line}" for line in group[0].words.splitlines()[-_LINES:])
-        paragraphs.append(f"No daemon started on {hosts}: {cause}{':' + words if words else '.'}")
-        remedies.append(remedy)
-    if rest := [each for group in list(alike.values())[_GROUPS:] for each in group]:
-        paragraphs.append(f"Nor on {fold(sorted(host for each in rest for host in each.hosts))}.")
-    return PyrunError("\n".join(paragraphs), "\n".join(filter(None, dict.fromkeys(remedies))))
+        explained.append((hosts, f"{cause}{':' + words if words else '.'}", remedy))
+    return explained
 
 
 def _step(failure: StartFailure, settings: UniverseSettings) -> tuple[str, str]:

@@ -87,9 +87,11 @@ async def start_daemons(
     if gathering.cancel():
         return []
     joined = gathering.result()
-    if joined.failures or lost:
-        raise explain(joined.failures + lost, settings)
-    step(f"All {len(hosts)} daemons are up")
+    head.nodes.unstarted = joined.failures + lost
+    if not head.nodes.unstarted:
+        step(f"All {len(hosts)} daemons are up")
+    elif not settings.best_effort:
+        raise explain(head.nodes.unstarted, settings)
     if create.contact_file:
         write_contact(contact, create.contact_file)
     return joined.nodes

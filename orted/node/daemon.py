@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 # The module that serves the calls of each protocol module. Its `install(daemon)` is called at the
 # first of them, so that a job pays only for what it uses.
 SERVICES = {
+    "check": "pyrun.orted.node.check.service",
     "pmix": "pyrun.orted.node.pmix.server",
     "rank": "pyrun.orted.node.rank_api.dialect",
     "stacks": "pyrun.orted.node.stacks.service",

@@ -79,7 +79,9 @@ class Growth:
             where = Redirect(self._door.addresses, self._door.port)
             self._daemon.parent.send(membership.Listening(list(self._expected), where))
             return
-        request = LaunchRequest(hosts, settings, os.environ, self.open_to_all)
+        request = LaunchRequest(
+            hosts, settings, os.environ, self.open_to_all or settings.best_effort
+        )
         for command in launcher.commands(request, daemon_argv(settings)):
             remote = Remote(command, self._start_data)
             self._remotes[remote] = background(self._run(remote))
@@ -93,10 +95,8 @@ class Growth:
                 failures, pending = len(self._failures), len(self._expected)
                 await self._news.wait()
                 self._news.clear()
-                if self._failures and (failures, pending) != (
-                    len(self._failures),
-                    len(self._expected),
-                ):
+                changed = (failures, pending) != (len(self._failures), len(self._expected))
+                if self._failures and changed and not self.terms.settings.best_effort:
                     settled = min(self._deadline, self._loop.time() + _SETTLE)
                 if ticking.when() <= self._loop.time() + 0.01:
                     ticking = self._loop.call_later(_PROGRESS, self._news.set)

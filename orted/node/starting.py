@@ -11,7 +11,7 @@ from pyrun.orted.node.environment import NodeContext, app_environment, rank_envi
 from pyrun.orted.node.hooking import hook, unhooked
 from pyrun.orted.node.output import open_terminal
 from pyrun.protocol.errors import NOT_EXECUTABLE, NOT_FOUND, REFUSED, LimitError, UsageError
-from pyrun.protocol.job import STDIN_ALL, App
+from pyrun.protocol.job import STDIN_ALL, App, JobSpec
 from pyrun.protocol.tree import RETURNED, STDERR, STDOUT
 
 if TYPE_CHECKING:
@@ -43,9 +43,6 @@ class Starter:
     def settings(self) -> dict[str, Any]:
         """For the shepherd's Spawner."""
         spec = self._spec
-        limits: dict[int, tuple[int, int | None]] = dict(spec.limits)
-        if not self._node.callers_host:
-            limits = {key: (limits[key][0], None) for key in _LIMITS_FOR_ALL_HOSTS if key in limits}
         return {
             "apps": [
                 (list(map(raw, argv)), raw(app.cwd), _raw_variables(environment))
@@ -54,7 +51,7 @@ class Starter:
                 )
             ],
             "umask": spec.umask & 0o777,
-            "limits": limits,
+            "limits": limits_for(spec, self._node.callers_host),
             "mem_bind": spec.placement.mem_bind,
             "scratch": self.scratch,
         }
@@ -110,6 +107,13 @@ class Starter:
             except OSError:
                 pass  # The machine has none left. The rank's lines will merely come later.
         return os.pipe()
+
+
+def limits_for(spec: JobSpec, callers_host: bool) -> dict[int, tuple[int, int | None]]:
+    """The soft and hard limits that ranks take on. With None, the hard one stays the daemon's."""
+    if callers_host:
+        return dict(spec.limits)
+    return {key: (spec.limits[key][0], None) for key in _LIMITS_FOR_ALL_HOSTS if key in spec.limits}
 
 
 def check_descriptors(ranks: int, other_ranks: int) -> None:

@@ -17,6 +17,8 @@ Threads = list[list[Frame]]  # The main one first.
 _DEEPEST = 100
 _INSIDE = os.path.dirname(orders.__file__) + "/"
 _API = os.path.dirname(pyrun.__file__) + "/"
+_IN_PYRUN = Frame("(in pyrun)")
+_SYSTEM_LIBRARIES = ("/usr/lib", "/lib")  # Their sources are of no help, and seldom at hand.
 _MPI_CALL = re.compile(r"P?(MPI_[A-Z][a-z][a-z_]*)")
 
 _DUMP_LINE = re.compile(
@@ -40,7 +42,8 @@ _GDB_FRAME = re.compile(
 def from_py_spy(output: str, pid: int) -> Threads:
     try:
         # It lists the newest first, and does not always learn a thread's id.
-        threads = sorted(json.loads(output)[::-1], key=lambda each: each["os_thread_id"] != pid)
+        threads = json.loads(output)[::-1]
+        threads.sort(key=lambda each: each["os_thread_id"] != pid)
         return _python(
             [
                 [Frame(each["name"], each["filename"], each["line"]) for each in thread["frames"]]
@@ -89,7 +92,7 @@ def _python(threads: Threads) -> Threads:
     if not threads or not (main := _users_part(threads[0])):
         return []
     others = dict.fromkeys(tuple(_users_part(thread)) for thread in threads[1:])
-    return [main, *(list(other) for other in others if other and not _is_api(other[0]))]
+    return [main, *(list(other) for other in others if other not in ((), (_IN_PYRUN,)))]
 
 
 def _users_part(innermost_first: list[Frame]) -> list[Frame]:
@@ -99,15 +102,12 @@ def _users_part(innermost_first: list[Frame]) -> list[Frame]:
             frame.file.endswith("/threading.py")
             and frame.function.endswith(("_bootstrap", "_bootstrap_inner", "run"))
         )
-        if not (frame.file.startswith(_INSIDE) or (starts and not frames)):
-            frames.append(frame)
-            if _is_api(frame):
-                break
+        if frame.file.startswith(_INSIDE) or (starts and not frames):
+            continue
+        if frame.file.startswith(_API) or "-packages/pyrun/" in frame.file:
+            return frames or [_IN_PYRUN]
+        frames.append(frame)
     return frames
-
-
-def _is_api(frame: Frame) -> bool:
-    return frame.file.startswith(_API) or "-packages/pyrun/" in frame.file
 
 
 def _native(innermost_first: list[re.Match[str]]) -> Threads:
@@ -120,7 +120,9 @@ def _native(innermost_first: list[re.Match[str]]) -> Threads:
             break
         if function == "main" or function.startswith("__libc_start"):
             frames.clear()
-        frame = Frame(function, found["file"] or library, int(found["line"] or 0))
+        frame = Frame(function, library)
+        if found["file"] and not library.startswith(_SYSTEM_LIBRARIES):
+            frame = Frame(function, found["file"], int(found["line"]))
         nameless_again = function == "??" and frames[-1:] == [frame]
         if not (function.startswith("__libc_start") or nameless_again):
             frames.append(frame)

@@ -11,7 +11,7 @@ from pyrun.orted.node.inquiry import OWN_SHARE, ask_children
 from pyrun.orted.node.part import LocalRank, Part
 from pyrun.orted.node.stacks.processes import Process, worker_of
 from pyrun.orted.node.stacks.tools import Finding, Tools
-from pyrun.protocol.outcome import signal_name
+from pyrun.protocol.phrases import signal_name
 from pyrun.protocol.stacks import Frame, StackGroup, Stacks, TakeStacks, Wait, merge_stacks
 
 _LATE = Finding(note="There was no time left to take a stack.")

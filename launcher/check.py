@@ -1,0 +1,82 @@
+"""--check: ask the hosts whether they could run a job, and show what they say."""
+
+import os
+from typing import cast
+
+from pyrun.client import ask
+from pyrun.launcher.check_verdicts import judge
+from pyrun.launcher.invocation import Invocation
+from pyrun.launcher.messages import STDERR, say, write_text
+from pyrun.launcher.page import Page
+from pyrun.protocol import client
+from pyrun.protocol.channel import Channel
+from pyrun.protocol.check import Check, Finding, Findings
+from pyrun.protocol.errors import REFUSED
+from pyrun.protocol.phrases import counted, name_hosts
+
+_STDOUT = 1
+_MARKS = {"ok": ("ok", "good"), "warning": ("warn", "warning"), "failed": ("FAIL", "alarm")}
+_MARGIN = 17
+_MOST_ALIKE = 6  # Rows for one topic and verdict.
+
+
+def check(invocation: Invocation, head: Channel) -> int:
+    """Returns the exit status."""
+    if not invocation.universe:
+        _until_ready(head)
+    found = cast(Findings, ask(head, Check(invocation.spec)))
+    rows = judge(found)
+    if invocation.display.json:
+        _print_json(rows)
+    else:
+        _show(rows)
+    return REFUSED if any(row.verdict == "failed" for row in rows) else 0
+
+
+def _until_ready(head: Channel) -> None:
+    erase = ""
+    while not isinstance(message := head.receive(), client.Ready):
+        if isinstance(message, client.Starting) and os.isatty(STDERR):
+            write_text(f"\rpyrun: starting daemons: {message.up} of {message.total} are up")
+            erase = "\r\x1b[K"
+        elif isinstance(message, client.Step):
+            write_text(erase)
+            say(message.text)
+    write_text(erase)
+    if message.refusal:
+        raise message.refusal.error()
+
+
+def _print_json(rows: list[Finding]) -> None:
+    import json
+
+    names = "topic", "verdict", "hosts", "text", "remedy"
+    findings = [{name: getattr(row, name) for name in names} for row in rows]
+    print(json.dumps({"findings": findings}, indent=2), flush=True)
+
+
+def _show(rows: list[Finding]) -> None:
+    page = Page(_STDOUT)
+    reached = {host for row in rows if row.topic == "python" for host in row.hosts}
+    alike: dict[tuple[str, str], list[Finding]] = {}
+    for row in rows:
+        alike.setdefault((row.topic, row.verdict), []).append(row)
+    for (topic, verdict), group in alike.items():
+        mark, style = _MARKS[verdict]
+        for row in group[:_MOST_ALIKE]:
+            # What holds for every host that answered needs no names.
+            unnamed = topic in ("map", "network") or (topic != "hosts" and {*row.hosts} == reached)
+            first, *quoted = row.text.split("\n")
+            text = first if unnamed or not row.hosts else f"{name_hosts(row.hosts)}: {first}"
+            page.item(f"{mark:<6}{topic}", style, _MARGIN, text)
+            for line in quoted:
+                page.text(line.strip(), _MARGIN + 2, style="faint")
+            page.text(row.remedy, _MARGIN)
+        if more := group[_MOST_ALIKE:]:
+            page.text(f"And {len(more)} more like these: see --json.", _MARGIN)
+    failed, warned = (sum(row.verdict == each for row in rows) for each in ("failed", "warning"))
+    warnings = f", and {counted(warned, 'warning')}" if warned else ""
+    page.blank()
+    problems, style = (counted(failed, "problem"), "alarm") if failed else ("No problems", "strong")
+    page.text(f"{problems}{warnings}. No rank was started.", style=style)
+    print(page, end="", flush=True)

@@ -1,0 +1,69 @@
+"""The head's part of `pyrun --check`: who is there, whether the job maps, and what hosts find."""
+
+import asyncio
+from collections.abc import Iterator
+
+from pyrun.mappers.mapping import needs_topology, universe_hosts, without_hosts
+from pyrun.orted.exchange import Incoming
+from pyrun.orted.head.head import Head
+from pyrun.orted.head.start_failures import explain_each
+from pyrun.protocol import check
+from pyrun.protocol.check import Finding, Findings
+from pyrun.protocol.errors import PyrunError
+from pyrun.protocol.hostlist import fold
+from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.phrases import counted, name_hosts
+from pyrun.protocol.placement import Placement
+
+
+def _absences(head: Head, missing: list[str]) -> Iterator[Finding]:
+    """Why these hosts are not in the universe."""
+    unexplained = dict.fromkeys(missing)
+    for hosts, cause, remedy in explain_each(head.nodes.unstarted, head.root.settings):
+        if hosts := [host for host in hosts if host in unexplained]:
+            for host in hosts:
+                del unexplained[host]
+            yield Finding("hosts", "failed", f"No daemon started: {cause}", remedy, hosts=hosts)
+    for host in unexplained:
+        if host in head.nodes.lost:
+            cause, remedy = f"Lost. {head.nodes.lost[host]}", "See whether the host is up."
+        else:
+            cause, remedy = f"Not in the universe {head.name}.", "`pyorted status` lists its hosts."
+        yield Finding("hosts", "failed", cause, remedy, hosts=[host])
+
+
+async def _map(head: Head, placement: Placement) -> JobMap:
+    if needs_topology(placement) and head.nodes.unsurveyed:
+        outcome: asyncio.Queue[PyrunError | None] = asyncio.Queue()
+        head.nodes.survey(lambda: outcome.put_nowait(None), outcome.put_nowait)
+        if error := await outcome.get():
+            raise error
+    return head.queue.map_alone(placement)
+
+
+def install(head: Head) -> None:
+    async def serve(request: check.Check, _call: Incoming) -> Findings:
+        spec, nodes = request.spec, head.nodes
+        named = [host.name for host in universe_hosts(spec.placement)]
+        hosts = [host for host in named or nodes.up if host in nodes.up]
+        missing = [host for host in named if host not in nodes.up]
+        findings, job_map = list(_absences(head, missing)), None
+        try:
+            placement = without_hosts(spec.placement, missing) if missing else spec.placement
+            job_map = await _map(head, placement)
+        except PyrunError as error:
+            if not missing:  # Or that is the cause, and has been said.
+                findings.append(Finding("map", "failed", error.message, error.remedy))
+        if job_map and not missing:
+            mapped = f"{counted(job_map.size, 'rank')} on {name_hosts(job_map.hosts)}"
+            findings.append(Finding("map", "ok", mapped))
+        pieces = [Findings(findings)]
+        if hosts:
+            inspect = check.Inspect(spec, job_map, fold(hosts), check.INSPECT_TIME)
+            pieces.append(await head.exchange.ask(head.root.name, inspect))
+        if len(ports := pieces[-1].ports) > 1:
+            connect = check.Connect(ports, check.CONNECT_TIME)
+            pieces.append(await head.exchange.ask(head.root.name, connect))
+        return check.merge_findings(pieces)
+
+    head.exchange.handle(check.Check, serve)
