@@ -1,0 +1,197 @@
+"""A Python rank's uncaught exception or sys.exit ends the job, and the hook leaves no trace."""
+
+import json
+import sys
+from textwrap import dedent
+
+import pytest
+
+from support.programs import python, shell
+from support.ways import every_way
+
+PATIENT = "--grace", 600  # A rank that had to be killed would hang the test.
+
+MPI_PROGRAM = """
+    import sys
+    from mpi4py import MPI
+    def step():
+        if MPI.COMM_WORLD.rank == 1:
+            {}
+    step()
+    MPI.COMM_WORLD.barrier()
+"""
+
+# Rank 1 does not exit by itself: the interpreter waits for its thread.
+LINGERING = """
+    import os, sys, threading, time
+    if os.environ["PYRUN_RANK"] == "1":
+        threading.Thread(target=time.sleep, args=[600]).start()
+        {}
+    time.sleep(600)
+"""
+
+SURROUNDINGS = """
+    import json, os, sys
+    main = {name: value for name, value in globals().items() if isinstance(value, str | None)}
+    print(json.dumps([
+        sys.argv, sys.orig_argv, sys.path, main, os.environ.get("PYTHONPATH"),
+        sys.excepthook is sys.__excepthook__,
+        getattr(sys.modules.get("sitecustomize"), "__file__", None),
+    ]))
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(text, name="program.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(dedent(text))
+
+    return write
+
+
+def test_an_exception_ends_a_job_whose_peers_wait_in_mpi(pyrun, mpi, write):
+    write(MPI_PROGRAM.format("1 / 0"))
+    result = pyrun(PATIENT, "-np", 2, mpi.python, "program.py")
+    result.expect(1, "rank 1", "uncaught exception", "| ZeroDivisionError", "stopped rank 0")
+    assert "abort" not in result.stderr.lower()
+
+
+def test_sys_exit_ends_a_job_whose_peers_wait_in_mpi(pyrun, mpich, write):
+    write(MPI_PROGRAM.format("sys.exit(3)"))
+    result = pyrun(PATIENT, "--remote-python", mpich.python, "-np", 2, "program.py")
+    result.expect(3, "rank 1", "exited with status 3")
+
+
+@every_way
+def test_the_report_has_the_whole_traceback_and_none_of_our_frames(pyrun, write):
+    write("""
+        def dive(depth):
+            return dive(depth - 1) if depth else {}["missing"]
+        try:
+            dive(2)
+        except KeyError as error:
+            raise ValueError("no mesh") from error
+    """)
+    alone = pyrun.run(sys.executable, "program.py").stderr
+    result = pyrun("-np", 1, "program.py").expect(1)
+    assert result.stderr.startswith(alone)
+    assert "".join(f"  | {line}\n" for line in alone.splitlines()) in result.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["program.py"],
+        ["-m", "program"],
+        ["python", "program.py"],
+        ["python", "-u", "-m", "program"],
+        ["env", "A=1", "python", "program.py"],
+        ["./tool"],
+    ],
+    ids=" ".join,
+)
+def test_an_exception_is_caught_however_python_is_started(pyrun, write, command):
+    text = dedent(LINGERING.format("raise OSError('no disk')"))
+    write(text)
+    write(f"#!/usr/bin/env python\n{text}", "tool")
+    (pyrun.cwd / "tool").chmod(0o755)
+    pyrun("--grace", 0, "-np", 2, command).expect(1, "rank 1", "| OSError: no disk")
+
+
+@pytest.mark.parametrize(
+    ("command", "argument", "status", "fact"),
+    [(["program.py"], "7", 7, "status 7"), (["-m", "program"], "'no input'", 1, "| no input")],
+)
+def test_sys_exit_is_caught_in_a_script_or_module(pyrun, write, command, argument, status, fact):
+    write(LINGERING.format(f"sys.exit({argument})"))
+    result = pyrun("--grace", 0, "-np", 2, command).expect(status, "rank 1", fact)
+    assert result.stderr.count(fact) == 1
+
+
+@pytest.mark.parametrize("path", [None, "", "site"])
+@pytest.mark.parametrize("command", ["program.py", "-m program", "python program.py"])
+def test_a_rank_finds_what_it_would_find_without_pyrun(pyrun, write, command, path):
+    write(SURROUNDINGS)
+    write("", "site/sitecustomize.py")
+    words, env = [*command.split(), "an argument"], {"PYTHONPATH": path}
+    alone = pyrun.run([] if "python" in words else sys.executable, words, env=env).expect(0)
+    assert json.loads(pyrun.ok("-np", 1, words, env=env).stdout) == json.loads(alone.stdout)
+
+
+def test_other_programs_see_no_change(pyrun):
+    assert pyrun.ok("-np", 1, shell('echo "${PYTHONPATH-unset}"')).stdout == "unset\n"
+
+
+def test_the_users_excepthook_and_exit_handlers_run(pyrun):
+    program = python("""
+        import atexit
+        sys.excepthook = lambda kind, error, frames: say("hook saw", error)
+        atexit.register(lambda: (time.sleep(0.2), say("cleaned up")))
+        raise ValueError("it")
+    """)
+    result = pyrun(PATIENT, "-np", 1, program).expect(1, "| ValueError: it")
+    assert result.stdout == "hook saw it\ncleaned up\n"
+
+
+def test_what_does_not_end_the_rank_does_not_end_the_job(pyrun, write):
+    write("""
+        import code, os, sys, threading
+        if child := os.fork():
+            os.waitpid(child, 0)
+        else:
+            raise ValueError("in a child")
+        thread = threading.Thread(target=lambda: 1 / 0)
+        thread.start()
+        thread.join()
+        code.InteractiveInterpreter().runsource("undefined")
+        try:
+            sys.exit(3)
+        except SystemExit:
+            sys.exit(0)
+    """)
+    result = pyrun("-np", 1, "program.py").expect(0, "in a child", "ZeroDivision", "NameError")
+    assert "pyrun:" not in result.stderr
+
+
+def test_the_first_to_raise_is_the_cause_though_another_exits_sooner(pyrun):
+    program = python("""
+        def slow_hook(*_):
+            open("raised", "w").close()
+            wait_for("exited")
+            time.sleep(0.2)
+        if rank == 0:
+            sys.excepthook = slow_hook
+            raise ValueError("the cause")
+        wait_for("raised")
+        open("exited", "w").close()
+        os._exit(5)
+    """)
+    result = pyrun(PATIENT, "-np", 2, program)
+    result.expect(1, "pyrun: rank 0", "the cause", "later, rank 1", "status 5")
+
+
+def test_an_exception_that_our_own_signal_causes_is_no_failure(pyrun):
+    program = python("""
+        signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
+        if rank == 1:
+            wait_for("ready")
+            os._exit(4)
+        open("ready", "w").close()
+        wait()
+    """)
+    result = pyrun(PATIENT, "-np", 2, program).expect(4, "stopped rank 0")
+    assert "uncaught" not in result.stderr
+
+
+def test_keep_going_outlasts_an_exception(pyrun):
+    program = python("""
+        import atexit
+        if rank == 1:
+            atexit.register(lambda: open("raised", "w").close())
+            raise ValueError
+        wait_for("raised")
+        time.sleep(0.2)
+        say("finished")
+    """)
+    assert pyrun("--keep-going", "-np", 2, program).expect(1, "rank 1").stdout == "finished\n"
