@@ -95,12 +95,12 @@ class Bench:
         self.openmpi += ["--oversubscribe", "--bind-to", "none"]
         self.missed = []
 
-    def environment(self, name, *packages):
+    def environment(self, name, *packages, python=None):
         """The bin folder of a virtual environment with these packages, kept between runs."""
         prefix = ROOT / "build/bench" / name
         stamp = prefix / ".installed"
         if not stamp.exists() or stamp.read_text() != repr(packages):
-            subprocess.run([self.python, "-m", "venv", prefix], check=True)
+            subprocess.run([python or self.python, "-m", "venv", prefix], check=True)
             subprocess.run([prefix / "bin/pip", "install", "--quiet", *packages], check=True)
             stamp.write_text(repr(packages))
         return prefix / "bin"

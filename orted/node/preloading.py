@@ -88,7 +88,7 @@ class Preloading:
         """None if the job has been failed."""
         slots = _slots.setdefault(self._shepherds, {})
         key = self._key()
-        slot = slots[key] = slots.pop(key, None) or _Slot()
+        slot = slots[key] = slots.pop(key, _Slot())
         slot.users += 1
         try:
             async with slot.turn:
@@ -118,7 +118,8 @@ class Preloading:
     async def _shepherd_from(self, slot: _Slot) -> Shepherd:
         try:
             if slot.process and slot.process.alive:
-                if isinstance(outcome := await self._fork(slot.process), Shepherd):
+                outcome = await self._fork(slot.process)
+                if isinstance(outcome, Shepherd):
                     return outcome
             slot.drop()
             slot.process = WarmProcess(self._shepherds, self._spec.terminal)

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 # Read by the interpreter, the loader or the C library, under names that their files do not spell.
 _ALWAYS = (b"PYTHON", b"LD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"OMP_", b"GOMP_", b"KMP_")
 # These change from job to job, and count only if a module asked for them by name.
-_PASSING = (b"PYRUN_", b"PMI", b"OMPI_COMM_", b"OMPI_UNIVERSE_", b"MASTER_", b"TORCHELASTIC_")
-_PASSING += (b"OMPI_MCA_mpi_yield", b"I_MPI_THREAD_YIELD", b"MPI_LOCAL", b"GROUP_", b"ROLE_")
+_PASSING = (
+    *(b"PYRUN_", b"PMI", b"OMPI_COMM_", b"OMPI_UNIVERSE_", b"MASTER_", b"TORCHELASTIC_"),
+    *(b"OMPI_MCA_mpi_yield", b"I_MPI_THREAD_YIELD", b"MPI_LOCAL", b"GROUP_WORLD_", b"ROLE_WORLD_"),
+)
 _PASSING_NAMES = (b"WORLD_SIZE", b"LOCAL_WORLD_SIZE", b"NODE_RANK", b"_", b"OLDPWD", b"SHLVL")
 _CHUNK = 1 << 22
 

@@ -63,7 +63,7 @@ class Program:
                 exec(compile(self._source, path, "exec", dont_inherit=True), main)
                 return
             del main["__file__"], main["__cached__"]
-            main["__loader__"] = sys.__loader__  # type: ignore[attr-defined]
+            main["__loader__"] = sys.__loader__
             if self.kind == "-m":
                 sys.modules["runpy"]._run_module_as_main(self.target)
             else:
