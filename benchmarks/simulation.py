@@ -139,7 +139,9 @@ class Simulation:
         self.traffic = Counter()
         self.result = None
         self.head = HeadProcess(nodes, ranks_per_node, self._from_head)
-        self._children = {name: self._node(name, self._to_head(name)) for name in self.head.children}
+        self._children = {
+            name: self._node(name, self._to_head(name)) for name in self.head.children
+        }
 
     def _now(self):
         now = time.process_time()

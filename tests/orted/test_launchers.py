@@ -2,18 +2,18 @@ import shutil
 import subprocess
 
 import pytest
-from support.needs import need
 
 from pyrun.orted.launchers import LaunchRequest
 from pyrun.orted.launchers.ssh import Ssh, quote
 from pyrun.protocol.placement import Host
 from pyrun.protocol.settings import UniverseSettings
+from support.needs import need
 
 
 @pytest.mark.parametrize("shell", ["sh", "bash", "tcsh", "fish"])
 def test_every_login_shell_reads_a_quoted_word_back(shell, tmp_path):
     need(shutil.which(shell), f"{shell} is not installed")
-    word = "/my env/it's $HOME `x` !1 a\\\\b \"[0]\" ;end\\"
+    word = '/my env/it\'s $HOME `x` !1 a\\\\b "[0]" ;end\\'
     line = f"exec /usr/bin/printf %s {quote(word)}"
     env = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
     assert subprocess.check_output([shell, "-c", line], text=True, env=env) == word
