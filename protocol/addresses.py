@@ -1,5 +1,6 @@
 """This machine's IP addresses."""
 
+import os
 import socket
 import struct
 
@@ -9,6 +10,7 @@ _NLMSG_ERROR = 2
 _DUMP_REQUEST = 0x301
 _IFA_ADDRESS = 1
 _IFA_LOCAL = 2  # On a point-to-point link ours, while IFA_ADDRESS is the peer's.
+_IFA_LABEL = 3  # The interface's name, or an alias such as eth0:1. IPv6 has none.
 _SCOPE_LINK = 253  # Of no use without the peer's own name for the interface.
 
 
@@ -40,7 +42,9 @@ def own_addresses() -> list[tuple[str, str]]:
                 attributes = dict(_records(message[8:], "HH"))
                 if family in (socket.AF_INET, socket.AF_INET6) and scope != _SCOPE_LINK:
                     packed = attributes.get(_IFA_LOCAL) or attributes[_IFA_ADDRESS]
-                    found.append((socket.if_indextoname(index), socket.inet_ntop(family, packed)))
+                    label = os.fsdecode(attributes.get(_IFA_LABEL, b"").rstrip(b"\0"))
+                    name = label or socket.if_indextoname(index)
+                    found.append((name, socket.inet_ntop(family, packed)))
 
 
 def _records(data: bytes, header: str) -> list[tuple[int, bytes]]:

@@ -120,4 +120,4 @@ def _matches(item: str, name: str, address: str) -> bool:
     try:
         return ipaddress.ip_address(address) in ipaddress.ip_network(item, strict=False)
     except ValueError:
-        return fnmatchcase(name, item)
+        return fnmatchcase(name, item) or fnmatchcase(name.partition(":")[0], item)

@@ -132,7 +132,8 @@ def test_a_silently_cut_node_ends_the_job_and_its_ranks_die_too(cluster, host):
     job.finished(timeout=19).expect(125, host)  # Sooner than the default would allow.
     cluster.pyrun.until_no_survivors()
     job.until(lambda: "python" not in str(cluster.processes()), "the daemons to leave")
-    cluster.crash(host)  # Its sshd would wait for the lost connection for hours.
+    for each in {host, "node04"}:  # An sshd would wait for its lost connection for hours.
+        cluster.crash(each)
 
 
 def test_a_killed_daemon_ends_the_job_and_its_ranks_die_too(cluster):

@@ -79,7 +79,8 @@ def test_another_user_is_turned_away_from_our_unix_sockets(cluster):
     # The head of the test cluster has its own table of sockets, with this job's alone in it.
     other_user = """
 import os, socket
-names = {line.split()[-1] for line in open("/proc/net/unix") if "@pyrun/" in line}
+rows = [line.split() for line in open("/proc/net/unix") if "@pyrun/" in line]
+names = {row[-1] for row in rows if int(row[4]) == socket.SOCK_STREAM}
 os.setuid(65534)
 for name in names:
     with socket.socket(socket.AF_UNIX) as connection:

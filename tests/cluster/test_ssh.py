@@ -189,7 +189,7 @@ def test_a_port_range_that_is_used_up_is_named(cluster):
         "import socket, time; s = socket.create_server(('', 50000)); print('up'); time.sleep(600)"
     )
     cluster.pyrun.spawn(sys.executable, "-uc", holder).until_output("up")
-    pyrun("true").expect(125, "50000")
+    pyrun("true").expect(125, "--port-range", "head")
 
 
 @pytest.mark.parametrize("choice", ["eth0:1", "10.77.0.248/30"])
