@@ -93,21 +93,18 @@ def _real_hosts(bench):
     ):
         values = {"real": real[key] * scale, "simulated": simulated[key] * scale}
         bench.record(f"{title}: {what}", values, unit=unit)
-    values = {"real (TCP segments with data)": real["segments"], "simulated": simulated["messages"]}
-    bench.record(f"{title}: messages at the head", values, unit="messages")
 
 
 def _counters(cluster):
     """The kernel's own counts, for the head's process and its links to daemons."""
     table = cluster.run("head", "ss", "-HtinpO", "state", "established", "dport != :22")
 
-    def total(*names):
-        return sum(int(number) for name in names for number in re.findall(rf"{name}:(\d+)", table))
+    def total(name):
+        return sum(map(int, re.findall(rf"{name}:(\d+)", table)))
 
     [pid] = set(re.findall(r"pid=(\d+)", table))
     return {
         "bytes_in": total("bytes_received"),
         "bytes_out": total("bytes_acked"),
-        "segments": total("data_segs_in", "data_segs_out"),
         "cpu": int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9,
     }

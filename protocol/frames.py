@@ -88,7 +88,9 @@ class FrameReader:
 
 def _pack(value: object) -> bytes:
     # The buffer grows as needed. Its default size makes the heap grow and shrink for each message.
-    return msgpack.packb(value, default=to_wire, unicode_errors="surrogateescape", buf_size=512)
+    return msgpack.packb(  # type: ignore[call-arg]  # The stubs are older than buf_size.
+        value, default=to_wire, unicode_errors="surrogateescape", buf_size=512
+    )
 
 
 def _unpack(data: bytes) -> Any:

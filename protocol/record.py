@@ -49,7 +49,7 @@ class Record:
     def __init_subclass__(cls) -> None:
         cls._fields += tuple(name for name in cls.__annotations__ if not name.startswith("_"))
         cls._tag = f"{cls.__module__.removeprefix(_PACKAGE)}.{cls.__name__}"
-        cls.__match_args__ = cls._fields  # type: ignore[attr-defined]
+        cls.__match_args__ = cls._fields  # type: ignore[attr-defined, misc]
         cls._whole = operator.attrgetter("__class__", "_tag", *cls._fields)
         cls._made = itertools.count()
         cls.__init__ = Record.__init__  # type: ignore[method-assign]  # Not a base's compiled one.

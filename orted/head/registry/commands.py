@@ -23,7 +23,7 @@ from pyrun.protocol.registry import (
     UNIVERSE_SEGMENT,
 )
 
-_pack_count = msgpack.Packer(buf_size=16).pack
+_pack_count = msgpack.Packer(buf_size=16).pack  # type: ignore[call-arg]  # Newer than the stubs.
 
 
 def owner_for(caller: Owner, lifetime: object, segment: str) -> Owner:
