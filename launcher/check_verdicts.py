@@ -13,7 +13,7 @@ _DIFFERENCES: dict[Topic, tuple[Verdict, str, str]] = {
     "directory": (
         "warning",
         "{} holds other files",
-        "It is not shared. Copy what the ranks read, or send it with --ship.",
+        "If it is not shared, copy what the ranks read, or use --ship.",
     ),
     "program": ("failed", "{} differs", "Copy one version to all hosts, or send it with --ship."),
     "libraries": ("warning", "{} differs", "Install the same version on all hosts."),

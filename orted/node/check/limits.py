@@ -22,8 +22,8 @@ def inspect_limits(spec: JobSpec, ranks: int) -> Iterator[Finding]:
         both = asked[number][0] if number in asked else soft, hard
         return min(_UNLIMITED if each == resource.RLIM_INFINITY else each for each in both)
 
-    shown = [f"{name} {_shown(limit(number), 1, '')}" for name, number in _COUNTS.items()]
-    shown += [f"{name} {_shown(limit(number), 1024, 'K')}" for name, number in _SIZES.items()]
+    shown = [f"{name} {_count(limit(number))}" for name, number in _COUNTS.items()]
+    shown += [f"{name} {_size(limit(number))}" for name, number in _SIZES.items()]
     yield Finding("limits", "ok", ", ".join(shown))
     try:
         check_descriptors(ranks, 0)
@@ -38,5 +38,14 @@ def inspect_limits(spec: JobSpec, ranks: int) -> Iterator[Finding]:
         yield Finding("limits", "warning", cause, "Set memlock to unlimited in limits.conf there.")
 
 
-def _shown(limit: float, unit: int, suffix: str) -> str:
-    return "unlimited" if limit == _UNLIMITED else f"{int(limit) // unit}{suffix}"
+def _count(limit: float) -> str:
+    """Rounded, for the limit on processes follows a host's memory, and like hosts should fold."""
+    if limit == _UNLIMITED:
+        return "unlimited"
+    return f"{limit // 1000}k" if limit >= 10_000 else str(limit)
+
+
+def _size(limit: float) -> str:
+    if limit == _UNLIMITED:
+        return "unlimited"
+    return f"{limit // (1 << 20)}M" if limit >= 1 << 20 else f"{limit // 1024}K"

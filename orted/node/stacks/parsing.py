@@ -123,7 +123,7 @@ def _native(innermost_first: list[re.Match[str]]) -> Threads:
         frame = Frame(function, library)
         if found["file"] and not library.startswith(_SYSTEM_LIBRARIES):
             frame = Frame(function, found["file"], int(found["line"]))
-        nameless_again = function == "??" and frames[-1:] == [frame]
-        if not (function.startswith("__libc_start") or nameless_again):
+        says_nothing = function == "??" and (frames[-1] == frame if frames else "/libc." in library)
+        if not (function.startswith("__libc_start") or says_nothing):
             frames.append(frame)
     return [frames] if frames else []

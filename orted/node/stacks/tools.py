@@ -20,7 +20,8 @@ _CROWD = 16  # Ranks for each core, from which py-spy would take too long to com
 _GDB = ["-nx", "-batch", "-iex", "set auto-load off", "-iex", "set print frame-arguments presence"]
 _OPTIONS: dict[Tool, list[str]] = {
     "py-spy": ["dump", "--json"],
-    "eu-stack": ["-1", "--module", "--source"],
+    # Unpacking the system's separate debug files would make it ten times slower.
+    "eu-stack": ["-1", "--module", "--source", "--debuginfo-path=/dev/null"],
     "gdb": [*_GDB, "-ex", "backtrace 100"],
 }
 _PY_SPY = "For Python's frames, install py-spy there: pip install 'pyrun-orte[stacks]'."
