@@ -53,7 +53,7 @@ class Ledger:
         if alone.size > self.free:
             return None
         try:
-            job_map = map_job(placement, list(self.nodes.values()))
+            job_map = _map(placement, self.nodes)
         except PyrunError:
             return None
         # Left to fill all slots, or to oversubscribe, a mapper makes do with what is free.
@@ -67,6 +67,18 @@ class Ledger:
             and (not node.used_cpus or set(node.used_cpus).isdisjoint(job_map.cpus_taken(host)))
             and (not node.used_gpus or set(node.used_gpus).isdisjoint(job_map.gpus_taken(host)))
         )
+
+
+def _map(placement: Placement, nodes: dict[str, NodeOffer]) -> JobMap:
+    """A mapper that breaks, as a plug-in may, costs only the job that it broke on."""
+    try:
+        return map_job(placement, list(nodes.values()))
+    except PyrunError:
+        raise
+    except Exception as error:
+        raise MappingError(
+            f"A bug in the mapper failed the job: {error!r}.", "Please report it to its authors."
+        ) from error
 
 
 def room(node: NodeOffer) -> int:
@@ -122,7 +134,7 @@ class Queue:
                 raise MappingError("The universe has no nodes.", "Wait for one to join.")
             if len(self._alone) >= _REMEMBERED:
                 self._alone.clear()
-            self._alone[key] = map_job(placement, list(self._empty.values()))
+            self._alone[key] = _map(placement, self._empty)
         return self._alone[key]
 
     def submit(self, job: int, placement: Placement, first: bool = False) -> None:
@@ -132,7 +144,7 @@ class Queue:
 
     def place_now(self, job: int, placement: Placement) -> JobMap:
         """For a spawned job, which would wait for ever behind the parent that waits for it."""
-        job_map = map_job(placement, list(self.ledger.nodes.values()))
+        job_map = _map(placement, self.ledger.nodes)
         self._start(job, job_map)
         return job_map
 

@@ -11,7 +11,7 @@ from pyrun.orted.head.start_failures import explain
 from pyrun.orted.launchers import LAUNCHERS, LaunchRequest
 from pyrun.orted.node.door import Door
 from pyrun.orted.node.growth import Growth
-from pyrun.orted.running import background
+from pyrun.orted.running import background, log
 from pyrun.protocol import tls
 from pyrun.protocol.client import Starting, Step
 from pyrun.protocol.contact import Contact, read_contact, write_contact
@@ -94,7 +94,18 @@ async def start_daemons(
         raise explain(head.nodes.unstarted, settings)
     if create.contact_file:
         write_contact(contact, create.contact_file)
+    elif create.detached and settings.launcher == "slurm" and len(hosts) == len(create.hosts):
+        background(_stop_with_allocation(head, growth))
     return joined.nodes
+
+
+async def _stop_with_allocation(head: Head, growth: Growth) -> None:
+    """Slurm ends only what runs on its nodes, and a head on a login host would stay for ever."""
+    await growth.until_commands_end()
+    while head.nodes.up:
+        await asyncio.sleep(0.1)
+    log("Stopping, as Slurm has ended all the daemons.")
+    head.stopping.set()
 
 
 async def _until(event: asyncio.Event) -> None:

@@ -111,6 +111,10 @@ class Growth:
             remote.relaying = not self._failures
         return Joined(self._nodes, self._failures)
 
+    async def until_commands_end(self) -> None:
+        """Return when every ssh or srun of ours has ended."""
+        await asyncio.wait(self._remotes.values())
+
     async def close(self) -> None:
         """After the daemons below have been dismissed: nothing that we started is left."""
         self._door.close()
