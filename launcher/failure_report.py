@@ -16,6 +16,7 @@ from pyrun.protocol.report import Failure, JobResult
 _TAIL_LINES = 6
 _LONGEST_LINE = 500
 _LATER_FAILURES = 3
+_NARROWEST = 20  # Columns. A terminal that nobody has sized claims to have none.
 _SCREENFUL = 22  # Lines. After more, the headline has scrolled away and is said again.
 _INDENT = "  "
 _GUTTER = _INDENT + "| "
@@ -32,7 +33,7 @@ def show_failure(result: JobResult) -> None:
     lines = [painted(line, "alarm", STDERR) for line in _wrapped(first, "")]
     for text in cause.detail if title else "", cause.remedy:
         lines += _wrapped(text)
-    lines += [_GUTTER + line for line in _tail(cause)]
+    lines += _quoted(_tail(cause))
     for text in (*_alike(cause), *_later(result, later), *_stopped(result)):
         lines += _wrapped(text)
     if len(lines) > _SCREENFUL and title:
@@ -118,17 +119,31 @@ def _clipped(text: str, room: int) -> str:
 
 def _wrapped(text: str, indent: str = _INDENT) -> list[str]:
     """On a terminal, broken between words. In a log a sentence stays on one line, for grep."""
+    paragraphs = printable(text).splitlines()
+    return [line for each in paragraphs for line in _fitted(each, indent, indent + _INDENT)]
+
+
+def _quoted(lines: list[str]) -> list[str]:
+    """Indented lines are code, or paths that somebody will copy: they stay whole."""
+    return [
+        piece
+        for line in lines
+        for piece in ([_GUTTER + line] if line[:1] in " \t" else _fitted(line, _GUTTER, _GUTTER))
+    ]
+
+
+def _fitted(line: str, first: str, rest: str) -> list[str]:
+    """`first` and `rest` begin the lines."""
     try:
         width = os.get_terminal_size(STDERR).columns
     except OSError:
         width = 0
-    paragraphs = printable(text).splitlines()
-    if width < 20:
-        return [(_INDENT if number else indent) + line for number, line in enumerate(paragraphs)]
+    if width < _NARROWEST:
+        return [first + line]
     wrapper = textwrap.TextWrapper(
-        width, indent, indent + _INDENT, break_long_words=False, break_on_hyphens=False
+        width, first, rest, break_long_words=False, break_on_hyphens=False
     )
-    return [line for paragraph in paragraphs for line in wrapper.wrap(paragraph)]
+    return wrapper.wrap(line)
 
 
 def _duration(seconds: float) -> str:

@@ -20,7 +20,9 @@ def kills_so_far() -> int:
 
 def explain_sigkill(pid: int, kills_before: int) -> tuple[str, str]:
     """The detail and the remedy for a report. `pid` is 0 if it was a rank's child that died."""
-    if _kills() <= kills_before:
+    if (kills := _kills()) < 0:
+        return "It was not sent by pyrun." * bool(pid), ""
+    if kills <= kills_before:
         return "It was not sent by pyrun, nor by the kernel's out-of-memory killer." * bool(pid), ""
     victims = [line for line in _kernel_log() if b"Killed process " in line]
     if any(b"Killed process %d " % pid in line for line in victims):
@@ -38,7 +40,8 @@ def _kills_at(_second: int) -> int:
 
 
 def _kills() -> int:
-    return int(_read("/proc/vmstat").partition("\noom_kill ")[2].partition("\n")[0] or 0)
+    """-1 if the kernel does not count them."""
+    return int(_read("/proc/vmstat").partition("\noom_kill ")[2].partition("\n")[0] or -1)
 
 
 def _kernel_log() -> Iterator[bytes]:

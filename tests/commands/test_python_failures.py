@@ -119,6 +119,14 @@ def test_a_rank_finds_what_it_would_find_without_pyrun(pyrun, write, command, pa
     assert json.loads(pyrun.ok("-np", 1, words, env=env).stdout) == json.loads(alone.stdout)
 
 
+def test_a_python_too_old_for_the_hook_runs_the_script_as_it_is(pyrun, write):
+    write("import sys; sys.hexversion = 0x03060000", "site/sitecustomize.py")
+    write(f"#!{sys.executable} -O\nimport sys; print(sys.orig_argv[1:])")
+    (pyrun.cwd / "program.py").chmod(0o755)
+    result = pyrun.ok("-np", 1, "./program.py", "", "a b", env={"PYTHONPATH": "site"})
+    assert result.stdout == "['-O', './program.py', '', 'a b']\n"
+
+
 def test_other_programs_see_no_change(pyrun):
     assert pyrun.ok("-np", 1, shell('echo "${PYTHONPATH-unset}"')).stdout == "unset\n"
 
