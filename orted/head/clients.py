@@ -35,7 +35,9 @@ class Client:
                 spec = spec.replace(env=self._model.env)
             self._model = spec.replace(ship=[])
             self._submit(message.ticket, spec)
-        elif isinstance(message, client.SubmitAlike) and self._model:
+        elif isinstance(message, client.SubmitAlike):
+            if not self._model:
+                raise ProtocolError("A client's first submission must be whole.")
             ticket, apps, name, ship = message._values()
             self._submit(ticket, self._model.replace(apps=apps, name=name, ship=ship))
         elif isinstance(message, client.TicketMessage):

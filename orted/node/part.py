@@ -15,7 +15,7 @@ from pyrun.orted.node.collectives import Collectives
 from pyrun.orted.node.dialects import DIALECTS, Dialect
 from pyrun.orted.node.output import OutputReader, Stream
 from pyrun.orted.node.shepherds import Shepherd
-from pyrun.orted.node.starting import Starter, explain_unstartable
+from pyrun.orted.node.starting import Starter, could_start, explain_unstartable
 from pyrun.orted.node.stdin import StdinWriter
 from pyrun.protocol import tree
 from pyrun.protocol.errors import REFUSED, PyrunError
@@ -49,7 +49,7 @@ class Part:
         self.daemon = daemon
         self.launch = launch
         self.job = launch.job
-        seats = launch.map.on(daemon.name)
+        seats = launch.map.on(daemon.name) if could_start(launch.map.count_on(daemon.name)) else []
         self.ranks = {seat.rank: LocalRank(seat, local) for local, seat in enumerate(seats)}
         self.collectives = Collectives(self.job, self.ranks.keys(), up, self._deserted)
         self.stdin = StdinWriter(lambda wanted: self._up(tree.StdinTaken(self.job, wanted)))

@@ -30,7 +30,7 @@ class Starter:
         self._node = node
         self._spec = spec = part.launch.spec
         self.scratch: str | None = None
-        check_descriptors(len(part.ranks), node.other_ranks)
+        check_descriptors(part.launch.map.count_on(node.name), node.other_ranks)
         self.apps = spec.apps
         if spec.ship:
             from pyrun.orted.node import ship
@@ -114,6 +114,11 @@ def limits_for(spec: JobSpec, callers_host: bool) -> dict[int, tuple[int, int | 
     if callers_host:
         return dict(spec.limits)
     return {key: (spec.limits[key][0], None) for key in _LIMITS_FOR_ALL_HOSTS if key in spec.limits}
+
+
+def could_start(ranks: int) -> bool:
+    """If not, the Starter will refuse them, and there may be too many even to list."""
+    return ranks * _PER_RANK <= resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def check_descriptors(ranks: int, other_ranks: int) -> None:
