@@ -108,7 +108,7 @@ class Run:
         if self.machine.state is State.WAITING:
             if self._gone():
                 cause = f"The job cannot restart without {fold(sorted(self._gone()))}."
-                error = MappingError(f"{cause} {error.message}", error.remedy)
+                error = MappingError(f"{cause}\n{error.message}", error.remedy)
             self._refusal = Refusal.of(error)
             self.fail("refused", REFUSED, detail=error.message, remedy=error.remedy)
 

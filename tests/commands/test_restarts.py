@@ -35,6 +35,12 @@ def test_the_last_failure_stands_when_the_restarts_are_used_up(pyrun):
     assert result.stderr.count("Restart") == 1
 
 
+def test_each_attempt_has_a_port_of_its_own(pyrun):
+    program = shell("[ $PYRUN_RANK = 0 ] || exit 0; echo $MASTER_PORT; exit 1")
+    ports = pyrun("--max-restarts", 3, "-np", 2, program).expect(1).lines
+    assert len(ports) == 4 and len(set(ports)) > 1  # The kernel may give one out twice.
+
+
 def test_mpi_is_wired_up_afresh(pyrun, mpi):
     code = """
         from mpi4py import MPI
