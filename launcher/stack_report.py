@@ -10,8 +10,9 @@ from pyrun.protocol.phrases import counted, name_hosts, name_ranks
 from pyrun.protocol.report import JobResult
 from pyrun.protocol.stacks import Frame, StackGroup, Stacks, Wait
 
-_IN_FULL = 5  # Groups. The others get their innermost call only,
-_IN_BRIEF = 10  # and beyond these they are only counted.
+_FEW = 5  # Groups. Of more, only the largest and the oddest are shown in full,
+_ODDEST = 2
+_IN_BRIEF = 8  # this many by their innermost call, and the rest are counted.
 _DEPTH = 8
 _THREADS = 3
 _PLACES = {"barrier": "the barrier", "an MPI barrier": "the barrier of MPI_Init or MPI_Finalize"}
@@ -33,7 +34,8 @@ def write_stacks(page: Page, stacks: Stacks, for_all: str) -> None:
     """`for_all` is the option that gives what is left out here."""
     awaited = {rank for wait in stacks.waits if wait.exact for rank in wait.absent}
     groups = sorted(stacks.groups, key=lambda group: awaited.issuperset(group.ranks))
-    middle, odd = groups[1 : 1 - _IN_FULL], groups[1:][1 - _IN_FULL :]
+    cut = 1 if len(groups) <= _FEW else -_ODDEST
+    middle, odd = groups[1:cut], groups[cut:]
     if groups:
         _write_group(page, groups[0], [])
     if middle:

@@ -7,6 +7,7 @@ from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.record import Record
 
 TIME_LIMIT = 12.0  # Seconds for a whole job, whatever its size and the state of its nodes.
+_MOST_IN_FULL = 256  # Groups. Further ones keep only their innermost call, to bound the message.
 
 Tool = Literal["py-spy", "faulthandler", "eu-stack", "gdb"]
 
@@ -78,6 +79,9 @@ def merge_stacks(job: int, size: int, pieces: Iterable[Stacks]) -> Stacks:
             places.setdefault(wait.place, []).append(wait)
         silent += piece.silent
     groups = sorted(map(_join, alike.values()), key=lambda each: (-len(each.ranks), each.ranks[0]))
+    groups[_MOST_IN_FULL:] = [
+        group.replace(frames=group.frames[-1:], threads=[]) for group in groups[_MOST_IN_FULL:]
+    ]
     waits = [
         Wait(
             place,

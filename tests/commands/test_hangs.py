@@ -162,7 +162,7 @@ def test_a_time_limit_shows_the_stacks_and_then_the_cause(pyrun, tmp_path):
 def test_silence_ends_a_job_and_may_restart_it(pyrun):
     program = shell("[ $PYRUN_RESTART_COUNT = 1 ] || exec sleep 600")
     result = pyrun("-np", 1, "--stall-timeout", 2, "--max-restarts", 1, program)
-    result.expect(0, "Where the ranks were", "printed nothing for 2 s", "Restarting")
+    result.expect(0, "Where the ranks were", "printed nothing for 2 s", "Restart 1 of 1")
 
 
 def test_output_keeps_a_job_alive_past_its_stall_timeout(pyrun):
@@ -207,3 +207,13 @@ def test_512_ranks_make_a_short_report(pyrun):
     job.until_ranks_report(512)
     shown = pyrun.pyorted("stack", "-u", job.pid).expect(0).stdout
     assert shown.startswith("Job 1, 512 ranks") and len(shown.splitlines()) < 40
+
+
+def test_ranks_that_are_all_in_different_places_make_a_short_report(pyrun, tmp_path):
+    lines = ["import os, time", "rank = int(os.environ['PYRUN_RANK'])"]
+    lines += [f"if rank == {n}: print('up', flush=True); time.sleep(600)" for n in range(13)]
+    (tmp_path / "job.py").write_text("\n".join(lines))
+    job = pyrun.start("-np", 13, "job.py")
+    job.until_output("up", 13)
+    shown = pyrun.pyorted("stack", "-u", job.pid).expect(0).stdout
+    assert "job.py:4 in <module>" in shown and "And 2 ranks in 2 other places: see --json." in shown
