@@ -1,6 +1,7 @@
 """--preload: modules are imported once a node, and a forked rank is the same as a fresh one."""
 
 import ast
+import gzip
 import os
 import signal
 import subprocess
@@ -19,7 +20,7 @@ COUNTED = "import os\nwith open('imports', 'a') as file: print(os.getpid(), file
 SELF_PORTRAIT = """\
 '''The program's own.'''
 names = {name: repr(value).split(" at ")[0] for name, value in globals().items()}
-import mod, os, resource, signal, sys, threading
+import mod, copy, os, resource, signal, sys, threading
 of_the_job = ("PMIX_", "OMPI_MCA_", "MASTER_", "TORCHELASTIC_RUN", "PYRUN_RANK_SOCKET")
 with open("/proc/self/status") as file:
     status = [line for line in file if line.startswith(("Sig", "Umask", "Cpus_a", "Threads"))]
@@ -29,7 +30,7 @@ facts = {
     "path": (sys.path, sys.executable, os.getcwd()),
     "flags": (tuple(sys.flags), sys.warnoptions, sys._xoptions),
     "environment": {k: v for k, v in sorted(os.environ.items()) if not k.startswith(of_the_job)},
-    "classes": [repr(type(each)) for each in (os.environ, sys.argv)],
+    "classes": [repr(type(each)) for each in (os.environ, copy.copy(sys.argv))],
     "streams": [
         (each.encoding, each.errors, each.line_buffering, each.write_through, each.isatty())
         for each in (sys.stdin, sys.stdout, sys.stderr)
@@ -170,6 +171,30 @@ def test_it_ends_as_python_would(pyrun, preloading, write, ending, form):
     assert forked.stderr.partition("pyrun: ")[0] == alone.stderr
     if ending != "def (":  # Then Python alone never gets to the import.
         assert forked.stdout == alone.stdout
+
+
+def test_what_a_preloaded_module_holds_is_finalized(pyrun, preloading, write):
+    text = """
+        import gzip, os
+        class Noisy:
+            def __init__(self, name): self.name = name
+            def __del__(self): os.write(1, f"{self.name} is finalized\\n".encode())
+        held = [Noisy("the module's")]
+        early = open("early", "w")
+    """
+    write("mod.py", text)
+    code = """
+        import gzip, mod
+        mod.held += [lambda: None, mod.Noisy("the program's"), gzip.open("late.gz", "wt")]
+        plain = open("plain", "w")
+        for file in mod.early, mod.held[-1], plain:
+            file.write("never closed")
+    """
+    result = preloading.ok("-np", 1, python(code))
+    assert result.lines == ["the module's is finalized", "the program's is finalized"]
+    assert result.stderr == ""
+    texts = [(pyrun.cwd / name).read_bytes() for name in ("early", "plain", "late.gz")]
+    assert [*texts[:2], gzip.decompress(texts[2])] == [b"never closed"] * 3
 
 
 def test_a_missing_script_and_a_folder_are_left_to_python(preloading, write):

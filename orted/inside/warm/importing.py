@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _weakref
 import os
 import sys
 
@@ -27,9 +28,9 @@ class Imports:
         self.readers: dict[str, str] = {}  # The module that first used each variable.
         self.read_all_variables = False
         self.read_arguments = False
-        self.argv: list[str] = self._watched_list(program.argv)
         self._module = ""
-        sys.argv = self.argv
+        sys.argv = self._watched_list(program.argv)
+        self.kept_argv = _weakref.ref(sys.argv)  # Alive if a module has kept that list.
         sys.path[:0] = program.import_path
         for name in filter(sys.modules.__contains__, Seeds.MODULES):
             self.seeds.watch(name)
@@ -42,6 +43,7 @@ class Imports:
         sys.meta_path.remove(self)
         os.environ.__class__ = os.environb.__class__ = plain  # type: ignore[assignment]
         self.seeds.stop_watching()
+        sys.argv = []
         ours = [entry for entry in program.import_path if entry in sys.path]
         # How many entries the imports have put first on the path.
         self.ahead_of_program = min(map(sys.path.index, ours), default=0)
@@ -118,7 +120,9 @@ class Imports:
             return call
 
         names = "__getitem__", "__iter__", "__len__", "__contains__"
-        return type("list", (list,), {name: watched(getattr(list, name)) for name in names})(argv)
+        methods = {name: watched(getattr(list, name)) for name in names}
+        methods["__reduce_ex__"] = lambda items, _: (list, (items[:],))
+        return type("list", (list,), methods)(argv)
 
 
 def _describe(error: BaseException) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
-import gc
 import os
 import sys
 import time
@@ -14,6 +13,7 @@ from ..orders import PMI_FD
 from ..shepherd import Shepherd
 from ..spawn import Forked
 from . import hazards, libraries
+from .farewell import Farewell
 from .forking import ForkingSpawner
 from .freshness import Freshness
 from .importing import Imports
@@ -58,8 +58,8 @@ class WarmProcess:
         os.closerange(_RETURNED, PMI_FD)
         os.closerange(PMI_FD + 1, os.sysconf("SC_OPEN_MAX"))
         os.dup2(0, _RETURNED, inheritable=False)  # Ranks need the number: no import may take it.
-        for name in "resource", "select":
-            del sys.modules[name]  # The program may have its own of these names.
+        # The program may have modules of its own by these names.
+        self._resource, _ = sys.modules.pop("resource"), sys.modules.pop("select")
         _tie_to_daemon(True)
         began = time.time_ns()
         imports = Imports(modules, program)
@@ -75,7 +75,7 @@ class WarmProcess:
         libraries.libc.prctl(_PR_SET_NAME, b"pyrun-preload")
         os.sched_setaffinity(0, cpus)
         os.chdir("/")
-        gc.freeze()  # Or each rank's first collection would copy every page.
+        Farewell()
         tell("imported", hazards.warnings(imports.readers))
 
     def serve(self) -> NoReturn:
@@ -134,7 +134,17 @@ class WarmProcess:
         for number in 0, 1, 2:
             os.dup2(null, number)
         os.close(null)
-        Shepherd(lambda settings: ForkingSpawner(settings, self._inherited)).serve()
+        shepherd = Shepherd(lambda settings: ForkingSpawner(settings, self._inherited))
+        users = sys.modules.get("resource")
+        sys.modules["resource"] = self._resource  # os.wait4 imports it.
+        try:
+            shepherd.serve()
+        except Forked:
+            del sys.modules["resource"]
+            sys.modules.update({"resource": users} if users else {})
+            raise
+        except Exception:
+            os._exit(1)  # The exit handlers of the imports are not for us to run.
         os._exit(0)
 
 

@@ -69,7 +69,8 @@ class Rebirth:
                 os.environb[name] = value
 
     def _take_command(self, program: Program) -> None:
-        self._imports.argv[:] = sys.argv = program.argv  # A module may have kept the old list.
+        sys.argv = self._imports.kept_argv() or []
+        sys.argv[:] = program.argv
         if hasattr(sys, "orig_argv"):
             sys.orig_argv = program.command
         before = self._imports.ahead_of_program
