@@ -76,9 +76,9 @@ def rate_of_queued(count):
     """Jobs a second, from the first submission to the last result. All are submitted at once."""
     with pyrun.Universe(hosts="localhost:2") as universe:
         began = time.perf_counter()
-        jobs = [universe.submit(["true", str(n)], np=1, check=True) for n in range(count)]
-        for job in jobs:
-            job.result()
+        jobs = [universe.submit(["true", str(n)], np=1) for n in range(count)]
+        concurrent.futures.wait(jobs)
+        assert all(job.result().returncode == 0 for job in jobs)
         return count / (time.perf_counter() - began)
 
 

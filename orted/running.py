@@ -15,6 +15,7 @@ import uvloop
 from pyrun.orted.inside.descendants import become_subreaper
 from pyrun.protocol.errors import REFUSED, PyrunError
 
+_GARBAGE = 5000  # Objects between collections. Python's own 700 costs a tenth of each short job.
 _tasks: set[asyncio.Task[None]] = set()
 
 
@@ -28,6 +29,7 @@ def run(main: Coroutine[Any, Any, None], name: bytes) -> NoReturn:
         for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda *_: None)  # Not SIG_IGN, which ssh would inherit.
         gc.freeze()
+        gc.set_threshold(_GARBAGE)
         gc.enable()
         uvloop.new_event_loop().run_until_complete(main)
         status = 0

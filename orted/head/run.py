@@ -326,6 +326,8 @@ class Run:
                 log(f"Job {self.root.id} ended with status {result.status}.")
                 self.head.retire(self.root)
                 self.tell(client.Finished(self.ticket, result, self._refusal))
+                # With no cycle it is freed now, not by a collection that walks the whole queue.
+                del self.root.run, self.streams
 
     def _result(self, failures: list[Failure]) -> JobResult:
         root, exits, self._exits = self.root, self._exits, []

@@ -29,7 +29,8 @@ PMI_FD = 7  # One digit, for sh, and the one that wrapper scripts take for thems
 
 
 def encode(message: Message) -> bytes:
-    data = marshal.dumps(message, 4)  # Fixed: a shepherd may run in the user's interpreter.
+    # Fixed: a shepherd may run in the user's interpreter. Later versions look for repeats, slowly.
+    data = marshal.dumps(message, 2)
     return len(data).to_bytes(4, "big") + data
 
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _LINGER = 0.2  # For a `tee` or the like to write what the last rank gave it.
 _AFTER_KILL = 5.0  # For ranks that are stuck in the kernel.
+_BRIEF = 0.002  # A job that ends this soon is told of in one write, which wakes the daemon once.
 
 
 class Flock:
@@ -124,6 +125,8 @@ class Shepherd:
         self._buffer = bytearray()
         self._descriptors: list[int] = []
         self._flock: Flock | None = None
+        self._news: list[Message] = []
+        self._started = False
 
     def serve(self) -> None:
         become_subreaper(b"pyrun-shepherd")
@@ -144,7 +147,11 @@ class Shepherd:
                     flock, self._flock = self._flock, None
                     self._tell(("empty", flock.end()))
                     continue
-                for ready, _ in poller.poll(None if patience is None else patience * 1000):
+                events = poller.poll(_BRIEF * 1000) if self._has_just_started() else []
+                if not events:
+                    self._send_news()
+                    events = poller.poll(None if patience is None else patience * 1000)
+                for ready, _ in events:
                     if ready == woken:
                         os.read(woken, 1 << 16)
                     else:
@@ -181,6 +188,7 @@ class Shepherd:
             descriptors, self._descriptors = self._descriptors[:count], self._descriptors[count:]
             if self._flock:
                 self._flock.spawn(args[0], args[1], descriptors)
+                self._started = args[1]
             for descriptor in descriptors:
                 os.close(descriptor)
         elif order == "signal" and self._flock:
@@ -191,7 +199,17 @@ class Shepherd:
             self._flock.litter += args[0]
 
     def _tell(self, message: Message) -> None:
-        self._daemon.sendall(orders.encode(message), _socket.MSG_NOSIGNAL)
+        self._news.append(message)
+
+    def _has_just_started(self) -> bool:
+        """Whether the only news is that all ranks run. It is held back once, and briefly."""
+        started, self._started = self._started, False
+        return started and len(self._news) == 1
+
+    def _send_news(self) -> None:
+        if self._news:
+            data, self._news = b"".join(map(orders.encode, self._news)), []
+            self._daemon.sendall(data, _socket.MSG_NOSIGNAL)
 
 
 def _signal_group(group: int, number: int) -> bool:

@@ -113,6 +113,8 @@ class Spawner:
 
     def _limit(self, number: int, soft: int, hard: int | None) -> None:
         own = resource.getrlimit(number)
+        if own == (soft, hard):
+            return
         hard = own[1] if hard is None else min(hard, own[1], key=_size)
         wanted = min(soft, hard, key=_size), hard
         if wanted != own:
@@ -128,7 +130,7 @@ def find_program(name: bytes, search_path: bytes) -> bytes:
     trouble = errno.ENOENT
     for folder in [*search_path.split(b":"), b"."]:
         path = (folder or b".") + b"/" + name
-        if os.path.isfile(path):
+        if os.access(path, os.F_OK) and os.path.isfile(path):  # A miss raises nothing.
             if os.access(path, os.X_OK):
                 return path
             trouble = errno.EACCES

@@ -10,7 +10,7 @@ Any other program, a shell script that starts Python included, sees no change.
 import os
 
 from pyrun.orted.inside import orders
-from pyrun.orted.node.programs import find
+from pyrun.orted.node.programs import find, is_compiled
 from pyrun.protocol.job import App, portable
 
 _STARTUP = portable(os.path.dirname(os.path.abspath(orders.__file__))) + "/startup"
@@ -106,6 +106,8 @@ def _imports_sitecustomize(arguments: list[str]) -> bool:
 
 def _interpreter_of(program: str) -> list[str]:
     """What the kernel would put before a script's name; nothing if it would not run it."""
+    if is_compiled(program):
+        return []
     try:
         with open(program, "rb", buffering=0) as file:
             start = file.read(256)

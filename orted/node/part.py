@@ -169,7 +169,7 @@ class Part:
         assert self._starter
         self.shepherd = shepherd
         shepherd.on_message = self._hear
-        shepherd.send(("job", settings))
+        shepherd.send_with_next(("job", settings))
         self._batches = self._starter.batches()
         self._order_more()
 

@@ -38,6 +38,10 @@ def open_mpi_wheel(program: str) -> str | None:
     return _open_mpi_wheel(program, _this_second())
 
 
+def is_compiled(program: str) -> bool:
+    return _is_compiled(program, _this_second())
+
+
 def _this_second() -> int:
     """Part of a cache's key: a thousand jobs a second share an answer, and none goes stale."""
     return int(time.monotonic())
@@ -48,6 +52,11 @@ def _find(word: str, cwd: str, search_path: str, _second: int) -> str:
     folders = [""] if "/" in word else [*search_path.split(":"), ""]
     paths = (os.path.join(cwd, folder, word) for folder in folders)
     return next(filter(os.path.isfile, paths), "")
+
+
+@lru_cache(maxsize=64)
+def _is_compiled(program: str, _second: int) -> bool:
+    return bool(_head_of_executable(program))
 
 
 @lru_cache(maxsize=64)

@@ -35,6 +35,7 @@ class Shepherd:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(False)
         self._buffer = bytearray()
+        self._held = b""
         self._unsent: deque[tuple[bytes, Sequence[int]]] = deque()
         self._loop.add_reader(descriptor, self._read)
         _shepherds.add(pid)
@@ -56,11 +57,16 @@ class Shepherd:
 
     def send(self, message: tuple[Any, ...], descriptors: Sequence[int] = ()) -> None:
         """Send an order. The descriptors are closed here once they have left."""
-        self._unsent.append((orders.encode(message), descriptors))
+        self._unsent.append((self._held + orders.encode(message), descriptors))
+        self._held = b""
         if len(self._unsent) == 1:
             self._write()
             if self._unsent:
                 self._loop.add_writer(self._socket.fileno(), self._write_more)
+
+    def send_with_next(self, message: tuple[Any, ...]) -> None:
+        """For an order that another is about to follow: the shepherd is woken once."""
+        self._held += orders.encode(message)
 
     def dismiss(self) -> None:
         """Have it kill whatever it holds, and leave."""

@@ -265,6 +265,14 @@ class TestFutures:
         with concurrent.futures.ThreadPoolExecutor(8) as threads:
             assert list(threads.map(echo, range(100))) == [b"%d %d\n" % (n, n) for n in range(100)]
 
+    def test_each_job_of_a_long_queue_keeps_its_words_and_variables(self, universe, monkeypatch):
+        jobs = []
+        for number in range(400):
+            monkeypatch.setenv("GROUP", str(number // 50))
+            program = shell('echo "$GROUP $1"', str(number))
+            jobs.append(universe.submit(program, np=1, capture_output=True, text=True))
+        assert [job.result().stdout for job in jobs] == [f"{n // 50} {n}\n" for n in range(400)]
+
     def test_an_executor_makes_each_task_a_job(self, universe):
         def scale(value, *, by=1):
             return value * by + int(os.environ["PYRUN_RANK"])

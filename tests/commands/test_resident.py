@@ -119,7 +119,7 @@ def test_jobs_wait_their_turn_and_small_ones_fill_gaps(pyrun, tmp_path):
         assert universe.pyrun.ok("-np", 1, RANK_AND_NODE).stdout == "0 b\n"
         universe.pyrun("-np", 5, "true").expect(125, "5 ranks", "4 slots")
         withdrawn.send_signal(signal.SIGINT)
-        withdrawn.finished().expect(-signal.SIGINT)
+        withdrawn.finished().expect(130)
 
         (tmp_path / "go").touch()
         for job in first, large, later:
@@ -190,6 +190,16 @@ def test_a_lost_node_fails_only_the_jobs_on_it(pyrun, tmp_path):
         assert "Lost b" in universe.tool("status").stdout
         (tmp_path / "go").touch()
         safe.finished().expect(0)
+
+
+@pytest.mark.slow
+def test_more_nodes_than_a_plain_runs_fanout_all_hang_on_the_head(pyrun, tmp_path):
+    with resident(pyrun, pretend("n[01-34]:1"), "--start-timeout", 300) as universe:
+        job, _ = universe.running("-H", "n[02-34]", until_told("go"), ranks=33)
+        os.kill(universe.nodes()["n01"]["pid"], signal.SIGKILL)
+        until(lambda: universe.states()["n01"] == "lost")
+        (tmp_path / "go").touch()
+        job.finished().expect(0)
 
 
 def test_the_daemons_below_a_lost_one_end_their_jobs_and_rejoin_empty(pyrun):
