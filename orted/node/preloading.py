@@ -138,7 +138,7 @@ class Preloading:
         process.send("import", self._spec.preload, program, self._environment, cpus)
         match await process.answer():
             case ("imported", warnings):
-                process.warnings = warnings
+                process.warnings, process.printed_by_imports = warnings, process.printed
             case answer:
                 raise self._explain(answer, process)
 
@@ -152,7 +152,7 @@ class Preloading:
             if answer[0] != "forked":
                 return answer
             warnings = process.warnings if 0 in self._part.ranks else []
-            self._settings["printed"] = process.printed
+            self._settings["printed"] = process.printed_by_imports
             self._settings["warnings"] = raw("".join(f"pyrun: {each}\n" for each in warnings))
             return self._shepherds.own(Shepherd(answer[1], ours.detach()))
 

@@ -18,6 +18,7 @@ class WarmProcess:
 
     def __init__(self, shepherds: ShepherdPool, terminal: tuple[int, int] | None) -> None:
         self.warnings: list[str] = []
+        self.printed_by_imports: list[bytes] = []
         self._loop = asyncio.get_running_loop()
         self._answers: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
         self._printed = bytearray(), bytearray()

@@ -211,6 +211,12 @@ def test_every_rank_prints_what_the_import_did_and_can_use_its_streams(preloadin
     assert sorted(result.stderr.split()) == ["WARNING:root:early"] * 2 + ["WARNING:root:late"] * 2
 
 
+def test_a_copy_of_stdout_that_the_import_made_is_the_ranks_own(preloading, write):
+    write("mod.py", "import os; copy = os.dup(1)")
+    result = preloading.ok("-np", 2, python("import mod; os.write(mod.copy, b'%d\\n' % rank)"))
+    assert result.lines == ["0", "1"]
+
+
 def test_ranks_keep_the_files_that_the_import_opened(preloading, write):
     write("mod.py", "logs = [open('log', 'a', buffering=1) for _ in range(8)]")
     preloading.ok("-np", 2, python("import mod\nfor log in mod.logs: log.write('x\\n')"))

@@ -3,6 +3,8 @@
 import os
 import sys
 
+if sys.hexversion < 0x03080000:
+    sys.exit("This is Python " + sys.version.split()[0] + ".")
 if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
     del sys.path[0]
 sys.modules["_pyrun.tripwire"] = sys  # Holds an early place for farewell.py.

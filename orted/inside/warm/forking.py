@@ -21,10 +21,10 @@ class ForkingSpawner(Spawner):
     """Its further settings are "programs", one for each app; "printed", what the imports wrote to
     stdout and stderr; and "warnings", for the first rank's stderr.
 
-    `inherited` are the descriptors that the imports opened.
+    `inherited` are the descriptors that the imports opened, and which stream each is a copy of.
     """
 
-    def __init__(self, settings: dict[str, Any], inherited: set[int]) -> None:
+    def __init__(self, settings: dict[str, Any], inherited: dict[int, int | None]) -> None:
         super().__init__({**settings, "scratch": None})
         self.reusable = False
         self._shipped = settings["scratch"]
@@ -61,6 +61,9 @@ class ForkingSpawner(Spawner):
     def _arrange(self, descriptors: list[tuple[int, int]]) -> None:
         for descriptor, number in descriptors:
             os.dup2(descriptor, number)
+        for number, stream in self._inherited.items():
+            if stream is not None:
+                os.dup2(stream, number, os.get_inheritable(number))
         kept = sorted({0, 1, 2, *self._inherited, *(number for _, number in descriptors)})
         for low, high in zip(kept, [*kept[1:], self._descriptor_bound]):  # noqa: B905
             os.closerange(low + 1, high)

@@ -69,7 +69,7 @@ class WarmProcess:
         self._libraries = libraries.loaded()
         self._freshness = Freshness(imports, program, environment, self._libraries, began)
         self.rebirth = Rebirth(imports, environment, self._libraries)
-        self._inherited = _open_descriptors() - {_RETURNED, PMI_FD}
+        self._inherited = _opened_by_imports()
         self._masks: list[Any] | None = None  # Those of the last job.
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
         libraries.libc.prctl(_PR_SET_NAME, b"pyrun-preload")
@@ -164,9 +164,17 @@ def _flush() -> None:
     libraries.libc.fflush(None)
 
 
-def _open_descriptors() -> set[int]:
-    numbers = os.listdir("/proc/self/fd")  # With that of the listing itself.
-    return {int(number) for number in numbers if os.path.lexists(f"/proc/self/fd/{number}")}
+def _opened_by_imports() -> dict[int, int | None]:
+    """Each such descriptor, with the standard stream that it is a copy of, if it is."""
+    files = {}
+    for number in map(int, os.listdir("/proc/self/fd")):
+        try:
+            status = os.fstat(number)
+        except OSError:  # That of the listing itself.
+            continue
+        files[number] = status.st_dev, status.st_ino
+    streams = {files.pop(number, None): number for number in (0, 1, 2)}
+    return {key: streams.get(file) for key, file in files.items() if key not in (_RETURNED, PMI_FD)}
 
 
 def _leave() -> NoReturn:
