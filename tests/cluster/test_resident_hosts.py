@@ -41,10 +41,8 @@ def test_a_host_that_was_cut_off_rejoins_empty(cluster):
 @pytest.mark.parametrize("fault", ["daemon", "host"])
 def test_under_slurm_it_takes_the_allocation_and_outlasts_a_node(slurm, tmp_path, fault):
     name = new_name()
-    script = shell(
-        f'"$1" start {name} --ssh-args=-oProxyCommand=false && until [ -e over ]; do sleep 0.05; done',
-        BIN / "pyorted",
-    )
+    start = BIN / "pyorted", "start", name, "--ssh-args", "-o ProxyCommand=false"
+    script = shell('"$@" && until [ -e over ]; do sleep 0.05; done', *start)
     allocation = slurm.pyrun.spawn("salloc", "--quiet", "--no-kill", "-N3", "-n6", script)
     allocation.until_output("6 slots on 3 nodes")
     universe = Universe(slurm.pyrun, name)

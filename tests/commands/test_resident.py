@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -158,17 +157,16 @@ def test_a_spawned_job_does_not_wait_for_the_slot_of_its_parent(pyrun):
         universe.pyrun.ok("-np", 1, parent)
 
 
-def test_a_client_that_does_not_read_holds_up_no_other_job(pyrun):
+def test_a_client_that_does_not_read_holds_up_no_other_job(pyrun, tmp_path):
     with resident(pyrun, pretend("a:3")) as universe:
         unread, full = os.pipe()
         with open(unread, "rb") as output, open(full, "wb"):
             universe.pyrun.start("-np", 1, "yes", stdout=full)
             output.read(2)
-            stopped = universe.pyrun.start("-np", 1, shell(f"{REPORT}; cat; yes"), stdin=-1)
-            stopped.until_ranks_report(1)
-            stopped.close_stdin()
+            stopped, _ = universe.running(shell('"$@"; exec yes', *until_told("go")))
             stopped.send_signal(signal.SIGSTOP)
-            lines = universe.pyrun.ok("-np", 1, "seq", 200_000, stdin=subprocess.DEVNULL).stdout
+            (tmp_path / "go").touch()
+            lines = universe.pyrun.ok("-np", 1, "seq", 200_000).stdout
             assert lines.count("\n") == 200_000
             universe.tool("kill", 1, 2).expect(0)
             assert universe.nodes()["a"]["used"] == 0
