@@ -223,6 +223,8 @@ def _check_qualifiers(policy: Policy, file: str | None) -> None:
         raise UsageError("Mapping by rankfile needs a file.", "Name it with --rankfile FILE.")
     if file is not None and policy.map_by not in ("rankfile", "seq"):
         raise UsageError("FILE= belongs to mapping by seq or rankfile.", "Leave it out.")
+    if policy.map_by == "pe-list" and not policy.cpu_list:
+        raise UsageError("PE-LIST lacks its CPUs.", "Write it like PE-LIST=0-3,7.")
     if policy.ordered and policy.map_by != "pe-list":
         raise UsageError("ORDERED needs a list of CPUs.", "Give one with --cpu-list.")
 

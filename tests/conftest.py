@@ -4,6 +4,7 @@ import signal
 import uuid
 from contextlib import ExitStack, contextmanager
 
+import hypothesis
 import pytest
 
 from support import processes
@@ -11,6 +12,10 @@ from support.cluster import Cluster, obstacle
 from support.mpi import Mpi
 from support.needs import need
 from support.runner import Runner
+
+# Seeded, so that a run that fails can be repeated.
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure():

@@ -93,7 +93,7 @@ def test_a_huge_file_is_refused():
         read(b"a" * (MAX_APP_FILE + 1))
 
 
-@settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(suppress_health_check=list(HealthCheck))
 @given(st.lists(st.sampled_from([bytes([b]) for b in b"a1 \n\r\\'\"#:\xff"] + [b"-n ", b"-x "])))
 def test_any_file_gives_programs_or_our_own_error(pieces):
     try:

@@ -323,9 +323,6 @@ _VARIABLES = [flag.variable for flag in FLAGS if flag.setting] + ["MPIEXEC_TIMEO
 
 @settings(
     max_examples=250,
-    derandomize=True,
-    deadline=None,
-    database=None,
     suppress_health_check=list(HealthCheck),
 )
 @given(

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pyrun.mappers.mapping import universe_hosts
@@ -105,7 +105,6 @@ NAMES += ["SLURM_STEP_NODELIST", "SLURM_STEP_ID", "LSB_MCPU_HOSTS", "LSB_HOSTS"]
 VALUES = st.lists(st.sampled_from([*"n012,[]- )", "(x"]), max_size=6).map("".join)
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.dictionaries(st.sampled_from(NAMES), VALUES))
 def test_any_variables_give_hosts_or_our_error(env):
     try:

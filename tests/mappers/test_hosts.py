@@ -130,7 +130,7 @@ def test_the_host_option_selects_from_a_host_file(hostfile):
         Host("b", 3, "kim", 22),
         Host("a", 1),
     ]
-    with pytest.raises(UsageError, match="-H names d, but .* has only a,b,c"):
+    with pytest.raises(UsageError, match=r"-H names d, but .* has only a,b,c"):
         placement(f"-f {path} -H d")
 
 
@@ -181,7 +181,7 @@ def test_a_binding_from_a_variable_yields_to_the_command_line():
 PIECES = [*"ab12 \t\n:@=[]-,#.%", "slots", "max_slots", "user", "port", "::", "999999999999"]
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@settings(max_examples=300)
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join) | st.text(max_size=20))
 def test_any_text_gives_hosts_or_our_error(text):
     for parse in (parse_host_option, lambda text: parse_hostfile(text, "f")):

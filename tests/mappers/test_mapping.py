@@ -29,7 +29,7 @@ def test_nodes_may_differ():
 def test_a_job_takes_what_is_free_and_keeps_its_size():
     nodes = [node("a", slots=4, used_slots=3), node("b", slots=4)]
     assert hosts(map_job(placement("-n 3"), nodes)) == "a b b"
-    with pytest.raises(MappingError, match="8 ranks .* 5 slots left"):
+    with pytest.raises(MappingError, match=r"8 ranks .* 5 slots left"):
         map_job(placement(""), nodes)
 
 
@@ -59,7 +59,7 @@ def test_jobs_never_share_a_gpu():
 def test_a_universes_slots_limit_a_job_that_names_its_hosts():
     nodes = [node("a", slots=2), node("b", slots=2)]
     assert hosts(map_job(placement("-H b,a"), nodes)) == "b a"
-    with pytest.raises(MappingError, match="3 ranks .* 2 slots"):
+    with pytest.raises(MappingError, match=r"3 ranks .* 2 slots"):
         map_job(placement("-H a -n 3"), nodes)
     with pytest.raises(MappingError, match="names c, but the universe has only a,b"):
         map_job(placement("-H a,c"), nodes)
@@ -97,7 +97,7 @@ offers = st.tuples(
 FLAGS = ["", "--oversubscribe", "--bind-to core", "--map-by package:PE=2", "--gpus-per-rank 1"]
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=200)
+@settings(max_examples=200)
 @given(st.lists(offers, min_size=1, max_size=20), st.integers(0, 5), st.sampled_from(FLAGS))
 def test_the_short_cuts_give_what_the_full_rules_do(loads, count, flags):
     nodes = [

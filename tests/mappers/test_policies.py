@@ -15,7 +15,7 @@ from support.maps import TWO_BY_FOUR, cpus, dry_map, hosts, placement, seats
 
 # Two packages of two cores. GPUs 0 and 1 are on the second, and 2 and 3 on the first.
 GPUS = Path(__file__).with_name("gpus.xml")
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
+thorough = settings(max_examples=300)
 
 
 @pytest.mark.parametrize("line", ["-n 2", "-H a,b -N 2", "--map-by node", "--bind-to none"])
@@ -68,7 +68,7 @@ def test_hosts_get_their_ranks(line, expected):
 def test_unstated_slots_are_a_limit_only_if_asked():
     assert dry_map("-n 9").size == 9
     for flag in ("--defaults openmpi", "--nooversubscribe"):
-        with pytest.raises(MappingError, match="9 ranks .* 8 slots"):
+        with pytest.raises(MappingError, match=r"9 ranks .* 8 slots"):
             dry_map(f"-n 9 {flag}")
 
 
@@ -81,6 +81,7 @@ def test_unstated_slots_are_a_limit_only_if_asked():
         ("-H a,b -N 1 -n 3", ["3 ranks", "makes 2", "-n 2"]),
         ("-H a --nnodes 2", ["2 nodes", "has 1"]),
         ("--map-by l2cache", ["has no l2cache", "l3cache"]),
+        ("--map-by PE-LIST", ["lacks its CPUs"]),
         ("--cpu-list 8", ["core 8", "has 8"]),
         ("--cpu-list 3-4", ["several packages", "ORDERED"]),
         ("-n 70000 --map-by core", ["70,000", "65,536"]),
@@ -117,7 +118,8 @@ def test_apps_go_on_in_one_sequence():
 
 
 def test_a_rank_file_may_be_untidy_and_in_any_order(tmp_path):
-    text = "\ufeffRANK 2 = +n1\tSlot = 0:0-1,1:0-1\r\n\r\nrank 1=a slot=1:0,2 # x\r\nrank 0= a slot=0-3"
+    text = "\ufeffRANK 2 = +n1\tSlot = 0:0-1,1:0-1\r\n\r\nrank 1=a slot=1:0,2 # x\r\n"
+    text += "rank 0= a slot=0-3"
     (tmp_path / "ranks").write_text(text)
     jobmap = dry_map(f"-H a,b -rf {tmp_path}/ranks -n 1 app :")
     assert hosts(jobmap) == "a a b"
@@ -173,7 +175,7 @@ def test_a_rank_without_a_near_gpu_takes_none_from_one_that_has():
 
 @pytest.mark.parametrize("listed", ["3", "3,-1,2", "3,3"])
 def test_too_few_gpus_are_refused(listed):
-    with pytest.raises(MappingError, match="2 ranks .* 1 GPU each.* 1 GPU in all"):
+    with pytest.raises(MappingError, match=r"2 ranks .* 1 GPU each.* 1 GPU in all"):
         devices("--gpus-per-rank 1 -n 2", {"ROCR_VISIBLE_DEVICES": listed})
 
 
@@ -197,7 +199,7 @@ policies = st.none() | texts | clauses
 NODE = read_topology(TWO_BY_FOUR, {})
 
 
-@seeded
+@thorough
 @given(policies, policies, policies, st.none() | st.integers(1, 20))
 def test_any_policy_gives_a_whole_map_or_our_error(map_by, rank_by, bind_to, count):
     options = PlacementOptions(map_by, rank_by, bind_to)
@@ -210,7 +212,7 @@ def test_any_policy_gives_a_whole_map_or_our_error(map_by, rank_by, bind_to, cou
         assert len(seats(jobmap)) == (count or jobmap.size)
 
 
-@seeded
+@thorough
 @given(st.lists(st.sampled_from([*WORDS[:7], *"012\n", "rank ", "+n", "a", " slot="])).map("".join))
 def test_any_rank_file_gives_entries_or_our_error(text):
     for whole in (text, f"rank 0=a slot={text}"):

@@ -76,7 +76,7 @@ def test_records_nested_without_end_are_refused():
         read(struct.pack("!II", len(body), 0) + body)
 
 
-@settings(derandomize=True, max_examples=400, deadline=None)
+@settings(max_examples=400)
 @given(st.lists(st.tuples(st.integers(0, len(STREAM) - 1), st.integers(0, 255)), max_size=4))
 def test_a_damaged_stream_gives_records_or_our_own_error(damage):
     data = bytearray(STREAM)

@@ -1,12 +1,10 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.hostlist import expand, expand_numbers, fold, fold_for_slurm, fold_numbers
 from support.maps import cases
-
-seeded = settings(derandomize=True, deadline=None, database=None)
 
 
 @pytest.mark.parametrize("case", cases("hostlist.jsonl"), ids=lambda case: case["id"])
@@ -55,14 +53,12 @@ grids = st.builds(
 )
 
 
-@seeded
 @given(st.lists(st.one_of(names.map(lambda name: [name]), grids.map(expand)), max_size=12))
 def test_expanding_gives_back_what_was_folded(groups):
     hosts = [name for group in groups for name in group]
     assert expand(fold(hosts)) == hosts
 
 
-@seeded
 @given(st.text("n019[],- \t", max_size=14) | st.text(max_size=10))
 def test_any_text_gives_names_or_our_error(text):
     try:
@@ -72,7 +68,6 @@ def test_any_text_gives_names_or_our_error(text):
     assert all(hosts) and not set("".join(hosts[:1000])) & set("[], \t")
 
 
-@seeded
 @given(st.lists(st.integers(0, 20)))
 def test_numbers_fold_in_the_order_given(values):
     assert expand_numbers(fold_numbers(values)) == values
