@@ -140,6 +140,7 @@ def job_spec(
         module=module,
         python=[_path("interpreter", given["python"])] if "python" in given else python,
     )
+    port = given.get("master_port")
     return build_job(
         [app],
         read_placement(*placement_options(given), environ, in_universe=in_universe),
@@ -152,7 +153,7 @@ def job_spec(
         max_restarts=integer("number of restarts", given.get("max_restarts", 0), 0, MAX_NUMBER),
         no_env=_names("family of variables", given.get("no_env", ())),
         master_addr=text("master address", given.get("master_addr", "")) or None,
-        master_port=integer("master port", given.get("master_port", 0)),
+        master_port=None if port is None else integer("master port", port),
         pmix_library=_path("PMIx library", given.get("pmix_library", "")),
         name_server=_path("name server's file", given.get("name_server", "")),
         preload=_names("module to preload", given.get("preload", ())),

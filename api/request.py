@@ -129,7 +129,7 @@ def build_job(
         _umask(),
         {number: resource.getrlimit(number) for number in _LIMITS},
         no_env=no_env,
-        master_port=master_port or None,
+        master_port=master_port,
         pmix_library=portable(pmix_library) if pmix_library else None,
         name_server=(
             read_file(name_server, "name server's contact file", MAX_CONTACT_FILE)

@@ -25,6 +25,9 @@ def apply_torchrun(reader: OptionReader, environ: Mapping[str, str]) -> None:
 
     options, spelled = reader.options, reader.spelled
     meeting = [key for key in _MEETING if key in options]
+    counted = spelled.get("per_node", "").lower().replace("_", "-").endswith("nproc-per-node")
+    if meeting or counted or options.get("standalone"):
+        reader.default("--master-port", "--master-port", "0")  # Even a lone rank expects one.
     if not meeting and not options.get("standalone"):
         return
     one_node = str(options.get("nnodes", 1)) in ("1", "1:1")

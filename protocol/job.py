@@ -57,7 +57,7 @@ class JobSpec(Record):
 
     no_env: list[str] = []  # Families of rank variables to leave out.
     master_addr: str | None = None
-    master_port: int | None = None
+    master_port: int | None = None  # 0 is a free one; so is None, but a lone rank then gets none.
     pmix_library: str | None = None
     name_server: bytes | None = None  # The content of its contact file.
     preload: list[str] = []

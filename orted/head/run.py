@@ -121,7 +121,8 @@ class Run:
     def launch(self, job: Job, job_map: JobMap) -> Callable[[], None]:
         """Launch once rank 0 has a port for PyTorch. Returns what cancels the wait for that."""
         job.map = job_map
-        if job_map.size == 1 or "torch" in job.spec.no_env or job.spec.master_port:
+        unasked = job_map.size == 1 and job.spec.master_port is None
+        if unasked or "torch" in job.spec.no_env or job.spec.master_port:
             self._launch(job, job_map, job.spec.master_port or 0)
             return lambda: None
 

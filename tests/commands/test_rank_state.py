@@ -130,3 +130,20 @@ def test_a_tmpdir_of_400_characters_works(pyrun, tmp_path):
 
 def test_a_tmpdir_that_does_not_exist_works(pyrun):
     pyrun.ok("-np", 2, "true", env={"TMPDIR": "/no/such/folder"})
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [("-np 1", False), ("--nproc_per_node=1", True), ("-np 1 --master-port 0", True)],
+)
+def test_a_lone_rank_gets_pytorchs_variables_only_if_asked_for(pyrun, flags, wanted):
+    told = pyrun.ok(flags.split(), shell('echo "$WORLD_SIZE ${MASTER_PORT:+port}"')).stdout
+    assert told.split() == (["1", "port"] if wanted else [])
+
+
+def test_a_start_imports_nothing_heavy(pyrun):
+    result = pyrun.ok("-np", 2, "true", env={"PYTHONPROFILEIMPORTTIME": 1})
+    imported = [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
+    assert imported.count("asyncio") == 1  # By the head, and not by the client.
+    heavy = {"click", "cryptography", "dataclasses", "importlib.metadata", "pyhwloc", "rich"}
+    assert heavy.isdisjoint(imported)
