@@ -79,11 +79,19 @@ def test_spawn(pyrun, library, build):
 
 
 @pytest.mark.parametrize("order", ["slot", "node"])
-def test_an_allreduce_on_three_uneven_hosts(cluster, build, order):
-    result = cluster.pyrun.ok(THREE_HOSTS, "-np", 5, "--map-by", order, build(CHECKS), "allreduce")
-    assert result.stdout == sum_of(5)
+def test_an_allreduce_on_three_uneven_hosts(cluster, library, build, order):
+    pyrun = cluster.pyrun.using(THREE_HOSTS, "-np", 5, "--map-by", order)
+    check_allreduce(pyrun, library, build, 5)
 
 
-def test_an_allreduce_under_slurm(slurm, build):
-    salloc = slurm.pyrun.under("salloc", "--quiet", "-N3", "-n3")
-    assert salloc.ok(build(CHECKS), "allreduce").stdout == sum_of(3)
+def test_an_allreduce_under_slurm(slurm, library, build):
+    check_allreduce(slurm.pyrun.under("salloc", "--quiet", "-N3", "-n3"), library, build, 3)
+
+
+def check_allreduce(pyrun, library, build, size):
+    result = pyrun("--timeout", 20, build(CHECKS), "allreduce")
+    assert result.stdout == sum_of(size)
+    if library == "debian-mpich" and result.status:  # Its own race: see docs/mpi.md.
+        result.expect(124, "MPI_Finalize")
+    else:
+        result.expect(0)
