@@ -3,6 +3,7 @@
 import _thread
 import os
 import socket
+import sys
 from collections.abc import Mapping
 
 from pyrun.line import BlockingLine
@@ -53,6 +54,11 @@ def identity() -> dict[str, str]:
     """The variables that say who this rank is."""
     environ = dict(os.environ)
     if is_alone(environ):
+        if "_pyrun.warm" in sys.modules:
+            raise UsageError(
+                "pyrun.init() was called by a preloaded module, before there were any ranks.",
+                "Call it in a function, or in the program itself.",
+            )
         _refuse_other_launchers(environ, tuple(_OTHER_LAUNCHERS), "1")
         if environ.get("PYRUN_SIZE", "1") != "1":
             raise _missing(local.RANK_SOCKET_VARIABLE)

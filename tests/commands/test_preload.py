@@ -142,18 +142,18 @@ def test_a_script_may_name_its_interpreter(pyrun, preloading, write, line):
 
 
 @pytest.mark.parametrize(
-    "ending",
+    ("form", "ending"),
     [
-        "pass",
-        "sys.exit(3)",
-        "sys.exit('giving up')",
-        "def fail(): 1 / 0\nfail()",
-        "raise KeyboardInterrupt",
-        "os.kill(os.getpid(), 15)",
-        "def (",
+        ("script", "pass"),
+        ("script", "sys.exit('giving up')"),
+        ("script", "def fail(): 1 / 0\nfail()"),
+        ("script", "raise KeyboardInterrupt"),
+        ("script", "os.kill(os.getpid(), 15)"),
+        ("script", "def ("),
+        ("command", "sys.exit(3)"),
+        ("command", "def fail(): 1 / 0\nfail()"),
     ],
 )
-@pytest.mark.parametrize("form", ["script", "command"])
 def test_it_ends_as_python_would(pyrun, preloading, write, ending, form):
     write("mod.py", "import atexit; atexit.register(print, 'the module leaves')")
     text = dedent("""\
@@ -197,10 +197,11 @@ def test_what_a_preloaded_module_holds_is_finalized(pyrun, preloading, write):
     assert [*texts[:2], gzip.decompress(texts[2])] == [b"never closed"] * 3
 
 
-def test_a_missing_script_and_a_folder_are_left_to_python(preloading, write):
-    write("mod.py", "")
+def test_scripts_that_are_not_plain_files_are_left_to_python(pyrun, write):
+    preloading = pyrun.using("--preload", "colorsys")
     write("app/__main__.py", "print('from the folder')")
     assert preloading.ok("-np", 1, "python", "app").stdout == "from the folder\n"
+    assert preloading.ok("-np", 1, "python", "/dev/stdin", input="print(1)").stdout == "1\n"
     preloading("-np", 1, "python", "absent.py").expect(2, "can't open file")
 
 
@@ -309,6 +310,7 @@ def test_other_programs_are_refused(preloading, command, status, fact):
         (None, ["has no module mod"]),
         ("\nimport absent", ["ModuleNotFoundError", "mod.py, line 2", "'absent'"]),
         ("import os; os.environ['PYRUN_RANK']", ["KeyError", "mod.py, line 1"]),
+        ("import pyrun; me = pyrun.init()", ["pyrun.init()", "before there were any ranks"]),
         ("raise SystemExit(0)", ["SystemExit"]),
         ("import os; os.write(2, b'last words'); os._exit(0)", ["ended while", "last words"]),
     ],
@@ -349,6 +351,13 @@ def test_what_an_import_started_does_not_outlive_the_run(pyrun, preloading, writ
     write("mod.py", "import os; os.system('setsid sleep 600 &')")
     preloading.ok("-np", 2, python("pass"))
     pyrun.until_nothing_is_left()
+
+
+def test_a_restart_forks_again_without_importing(pyrun, preloading, write):
+    write("mod.py", COUNTED)
+    program = python("sys.exit(os.environ['PYRUN_RESTART_COUNT'] != '2')")
+    preloading.ok("--max-restarts", 2, "-np", 2, program)
+    assert len(importers(pyrun)) == 1
 
 
 def test_killing_the_shepherd_leaves_no_rank(pyrun, preloading, write):

@@ -7,7 +7,7 @@ from textwrap import dedent
 import pytest
 
 from support.programs import python, shell
-from support.ways import every_way
+from support.ways import every_way_of_python
 
 PATIENT = "--grace", 600  # A rank that had to be killed would hang the test.
 
@@ -63,7 +63,7 @@ def test_sys_exit_ends_a_job_whose_peers_wait_in_mpi(pyrun, mpich, write):
     result.expect(3, "rank 1", "exited with status 3")
 
 
-@every_way
+@every_way_of_python
 def test_the_report_has_the_whole_traceback_and_none_of_our_frames(pyrun, write):
     write("""
         def dive(depth):

@@ -41,12 +41,16 @@ class Program:
         if self.kind == "-m":
             __import__("runpy")
         elif not self.kind:
+            if not os.path.isfile(self._script):  # A folder, a pipe, or nothing.
+                return False
             try:
                 with open(self._script, "rb") as file:
                     self._source = file.read()
-            except OSError:  # It has its own words for that, and can run a folder.
+            except OSError:
                 return False
             return not self.target.endswith(".pyc") and not self._source.startswith(b"PK\3\4")
+        elif sys.hexversion >= 0x030D0000:
+            __import__("linecache")
         return True
 
     def run(self) -> None:
@@ -80,7 +84,7 @@ class Program:
         if sys.hexversion >= 0x030E0000:
             text = __import__("textwrap").dedent(text)
         lines = [f"{line}\n" for line in text.splitlines()]
-        __import__("linecache").cache["<string>"] = len(text), None, lines, "<string>"
+        sys.modules["linecache"].cache["<string>"] = len(text), None, lines, "<string>"
         return compile(text, "<string>", "exec", dont_inherit=True)
 
     def _first_path(self) -> list[str]:
