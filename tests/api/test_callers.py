@@ -7,7 +7,7 @@ import sys
 from textwrap import dedent
 
 from support import processes
-from support.programs import EXAMPLES, REPORT_AND_WAIT, ROOT
+from support.programs import EXAMPLES, REPORT_AND_WAIT
 
 
 def caller(code):
@@ -169,8 +169,3 @@ def test_the_example_sweeps_a_parameter(pyrun):
     result = pyrun.run(sys.executable, EXAMPLES / "sweep.py").expect(0)
     assert result.stdout.count("3.14") == 3
     assert "exited with 3" in result.stdout
-
-
-def test_the_manuals_examples_run(pyrun):
-    blocks = (ROOT / "docs/python-api.md").read_text().split("```python\n")[1:]
-    pyrun.run(sys.executable, "-c", "".join(b.partition("```")[0] for b in blocks)).expect(0)

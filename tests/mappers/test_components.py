@@ -101,7 +101,7 @@ def test_the_listing_says_where_each_comes_from(things):
 
 def test_another_packages_mapper_is_held_to_the_limits(things):
     assert hosts(dry_map("-H a:2,b:2 -n 2 --mapper greedy")) == "a a"
-    with pytest.raises(MappingError, match="3 ranks .* 2 slots on a"):
+    with pytest.raises(MappingError, match=r"3 ranks .* 2 slots on a"):
         dry_map("-H a:2,b:2 -n 3 --mapper greedy")
     with pytest.raises(MappingError, match="Faulty failed: ZeroDivisionError"):
         dry_map("--mapper faulty")
