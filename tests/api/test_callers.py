@@ -139,11 +139,16 @@ def test_ctrl_c_reaches_the_ranks_and_is_raised_once_they_are_gone(pyrun):
 
 
 def test_a_process_that_has_started_mpi_can_launch_mpi_jobs(pyrun, mpi, tmp_path):
+    # That interpreter has no pyrun: lay it out as a wheel would.
+    (package := tmp_path / "installed/pyrun").mkdir(parents=True)
+    folders = (ROOT / name for name in ("launcher", "mappers", "orted", "protocol"))
+    for path in *(ROOT / "api").glob("*.py"), *folders:
+        (package / path.name).symlink_to(path)
     (tmp_path / "outer.py").write_text(
         dedent(f"""
-        import site
+        import sys
         from mpi4py import MPI
-        site.addsitedir({site.getsitepackages()[0]!r})
+        sys.path += {[str(package.parent), *site.getsitepackages()]!r}
         import pyrun
 
         def inner():
