@@ -7,7 +7,7 @@ import sys
 from textwrap import dedent
 
 from support import processes
-from support.programs import EXAMPLES, REPORT_AND_WAIT
+from support.programs import EXAMPLES, REPORT_AND_WAIT, ROOT
 
 
 def caller(code):
