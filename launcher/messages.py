@@ -35,12 +35,27 @@ def write_text(text: str) -> None:
         pass  # There is nowhere left to say so.
 
 
-def say(text: str) -> None:
-    write_text(f"pyrun: {printable(text)}\n")
+def say(text: str, command: str = "pyrun") -> None:
+    """On a terminal, lines break between words, so that a flag or a path can be copied whole."""
+    lines = f"{command}: {printable(text)}".split("\n")
+    if columns := terminal_width(STDERR):
+        import textwrap
+
+        wrapper = textwrap.TextWrapper(columns, break_long_words=False, break_on_hyphens=False)
+        lines = list(map(wrapper.fill, lines))
+    write_text("".join(f"{line}\n" for line in lines))
 
 
-def show_error(error: PyrunError) -> None:
-    say(f"{error.message}\n{error.remedy}".rstrip())
+def show_error(error: PyrunError, command: str = "pyrun") -> None:
+    say(f"{error.message}\n{error.remedy}".rstrip(), command)
+
+
+def terminal_width(descriptor: int) -> int:
+    """0 for a file or a pipe."""
+    try:
+        return os.get_terminal_size(descriptor).columns
+    except OSError:
+        return 0
 
 
 def painted(text: str, style: str, descriptor: int) -> str:

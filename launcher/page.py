@@ -3,10 +3,9 @@
 All text is made printable here, for much of it comes from ranks and hosts.
 """
 
-import os
 import textwrap
 
-from pyrun.launcher.messages import painted, printable
+from pyrun.launcher.messages import painted, printable, terminal_width
 
 _NARROWEST = 20
 
@@ -14,10 +13,7 @@ _NARROWEST = 20
 class Page:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        try:
-            self._columns = os.get_terminal_size(descriptor).columns
-        except OSError:
-            self._columns = 0
+        self._columns = terminal_width(descriptor)
         self._lines: list[str] = []
 
     def __str__(self) -> str:

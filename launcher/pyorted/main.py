@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from pyrun.launcher.messages import printable, write_text
+from pyrun.launcher.messages import show_error
 from pyrun.launcher.pyorted import info, jobs, lifecycle, registry, serve, stack, top
 from pyrun.protocol.errors import REFUSED, PyrunError
 from pyrun.protocol.version import RELEASE
@@ -58,7 +58,7 @@ def main() -> None:
     try:
         status = pyorted.main(prog_name="pyorted", standalone_mode=False)
     except PyrunError as error:
-        write_text(printable(f"pyorted: {error.message}\n{error.remedy}".rstrip()) + "\n")
+        show_error(error, "pyorted")
         status = REFUSED
     except click.ClickException as error:
         error.show()

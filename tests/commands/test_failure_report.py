@@ -91,6 +91,13 @@ def test_on_a_terminal_the_report_is_wrapped_and_may_have_colour(pyrun, env, col
     assert coloured or max(map(len, screen.splitlines())) <= 40
 
 
+def test_on_a_terminal_a_refusal_breaks_between_words(pyrun):
+    line = ("-H", "a:2", "-np", 3, "--dry-run", "true")
+    screen = pyrun(line, terminal=(24, 30)).expect(125).stdout
+    assert max(map(len, screen.splitlines())) <= 30
+    assert screen.split() == pyrun(line).stderr.split()
+
+
 def test_a_sigkill_from_elsewhere_is_told_from_one_that_we_passed_on(pyrun):
     job = pyrun.start("-np", 2, REPORT_AND_WAIT)
     os.kill(job.until_ranks_report(2)[1], signal.SIGKILL)
