@@ -15,7 +15,7 @@ _ODDEST = 2
 _IN_BRIEF = 8  # this many by their innermost call, and the rest are counted.
 _DEPTH = 8
 _THREADS = 3
-_PLACES = {"barrier": "the barrier", "an MPI barrier": "the barrier of MPI_Init or MPI_Finalize"}
+_PLACES = {"a barrier": "the barrier", "an MPI barrier": "the barrier of MPI_Init or MPI_Finalize"}
 _LIBRARY_FOLDER = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3[.\w]*)/")
 
 

@@ -1,6 +1,6 @@
 """Barriers of a whole job, which may carry data, as one node's ranks see them.
 
-Each dialect has kinds of its own ("MPI barrier", "fence"), named as a report should call them. A
+Each dialect has kinds of its own ("an MPI barrier"), named as a report should call them. A
 rank's n-th entry of a kind belongs to round n. Once all ranks here have entered a round, what they
 brought goes up the tree as one message, and comes back joined with that of all other nodes, in no
 set order: each contribution must tell where it ends.

@@ -41,7 +41,7 @@ def test_the_host_whose_rank_has_not_called_mpi_init_is_named(cluster, mpi):
 
 def test_a_rank_that_exits_while_other_hosts_wait_fails_the_job(cluster):
     program = python("import pyrun\nif rank != 1: pyrun.init().barrier()")
-    cluster.one_rank_each(3)(program).expect(1, "rank 1 on node02", "wait for it in barrier")
+    cluster.one_rank_each(3)(program).expect(1, "rank 1 on node02", "wait for it in a barrier")
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from pyrun.protocol import values
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.rank import MAX_GATHERED, Meet, Value
 
-_KIND = "barrier"
+_KIND = "a barrier"
 
 
 class Meetings:
