@@ -28,6 +28,23 @@ from pyrun.settings import comma_list, read_settings
 FLAGS = [*PLACEMENT_FLAGS, *JOB_FLAGS, *DAEMON_FLAGS]
 COMPLETE_VARIABLE = "_PYRUN_COMPLETE"
 
+# Open MPI's variables, which --mca sets too, and the flag that each gives a value to.
+_MCA_FLAGS = {
+    "OMPI_MCA_orte_abort_on_non_zero_status": "--kill-on-bad-exit",
+    "OMPI_MCA_orte_tag_output": "--tag-output",
+    "OMPI_MCA_orte_timestamp_output": "--timestamp-output",
+    "OMPI_MCA_orte_output_filename": "--output-dir",
+    "OMPI_MCA_orte_rankfile": "--rankfile",
+    "OMPI_MCA_rmaps_rank_file_path": "--rankfile",
+    "OMPI_MCA_rmaps_base_ranking_policy": "--rank-by",
+    "PRTE_MCA_rmaps_default_ranking_policy": "--rank-by",
+    "OMPI_MCA_rmaps_base_no_oversubscribe": "--nooversubscribe",
+    "OMPI_MCA_rmaps_base_display_map": "--display-map",
+    "OMPI_MCA_hwloc_base_cpu_list": "--cpu-list",
+    "OMPI_MCA_hwloc_base_use_hwthreads_as_cpus": "--use-hwthread-cpus",
+    "OMPI_MCA_hwloc_base_report_bindings": "--report-bindings",
+}
+
 
 def parse(argv: Sequence[str], environ: Mapping[str, str] | None = None) -> Invocation:
     """What the words after `pyrun` ask for. `environ` is by default what this process was given.
@@ -51,7 +68,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str] | None = None) -> Invo
     _read_output_words(reader)
     typed = dict(reader.spelled)
     reader.read_variables(environ)
-    _read_other_launchers_variables(reader, {**environ, **mca_variables(reader.options)})
+    _read_other_launchers_variables(reader, environ)
     return _invocation(reader, typed, environ)
 
 
@@ -96,8 +113,13 @@ def _read_other_launchers_variables(reader: OptionReader, environ: Mapping[str, 
     apply_torchrun(reader, environ)
     if environ.get("MPIEXEC_TIMEOUT") not in (None, "-1"):
         reader.default("--timeout", "MPIEXEC_TIMEOUT", environ["MPIEXEC_TIMEOUT"])
-    if environ.get("OMPI_MCA_orte_abort_on_non_zero_status", "").lower() in ("0", "false"):
-        reader.default("--keep-going", "OMPI_MCA_orte_abort_on_non_zero_status", "yes")
+    # What a rank inherits, such as a rank file, was meant for the job around it.
+    inherited = {} if "OMPI_COMM_WORLD_RANK" in environ else environ
+    given = {**inherited, **mca_variables(reader.options)}
+    for variable, name in _MCA_FLAGS.items():
+        overruled = name == "--nooversubscribe" and "oversubscribe" in reader.spelled
+        if variable in given and not overruled:
+            reader.default(name, variable, given[variable])
 
 
 def _invocation(
@@ -121,12 +143,12 @@ def _invocation(
         timeout=options.get("timeout") or None,
         stall_timeout=options.get("stall_timeout") or None,
         grace=options.get("grace", JobSpec.grace),
-        keep_going=options.get("keep_going", False),
+        keep_going=options.get("keep_going", not options.get("kill_on_bad_exit", True)),
         max_restarts=options.get("max_restarts", 0),
         no_env=comma_list(options.get("no_env", ())),
         master_addr=options.get("master_addr") or None,
         master_port=options.get("master_port"),
-        pmix_library=options.get("pmix_library"),
+        pmix_library=options.get("pmix_library") or None,
         name_server=options.get("name_server", "").removeprefix("file:"),
         preload=comma_list(options.get("preload", ())),
         ship=options.get("ship", ()),

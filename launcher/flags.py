@@ -29,7 +29,8 @@ TOPICS = (
 
 # "count" is an int from 1 and "index" one from 0; "seconds" is a float. "file" and "directory"
 # stay text: they only tell the shell what to complete. A tuple lists the words that are allowed.
-Kind = Literal["text", "count", "index", "seconds", "file", "directory"] | tuple[str, ...]
+# A "switch" takes no value but may be written --flag=no, as every setting without a value may.
+Kind = Literal["text", "count", "index", "seconds", "file", "directory", "switch"] | tuple[str, ...]
 
 
 class Flag:

@@ -14,6 +14,9 @@ from pyrun.settings import MAX_NUMBER, to_seconds
 
 Options = dict[str, Any]  # By `Flag.key`.
 
+# The others are what word processors make of the first. A program's name starts with none.
+_DASHES = ("-", "\u2010", "\u2011", "\u2013", "\u2014", "\u2212")
+
 
 class Section:
     """One program, and the options before it that are its own."""
@@ -79,7 +82,7 @@ class OptionReader:
                     self.default(flag.names[0], variable, environ[variable])
 
     def _read_options(self, words: Sequence[str], at: int, section: Section) -> int:
-        while at < len(words) and words[at].startswith("-"):
+        while at < len(words) and words[at].startswith(_DASHES):
             if words[at] == "--":
                 return at + 1
             flag, name, texts = self._split(words[at])
@@ -100,7 +103,7 @@ class OptionReader:
         """The flag, its name as typed, and the value if the word holds one: --np=2 or -n2."""
         name, equals, text = word.partition("=")
         if flag := self.find(name):
-            if equals and not (flag.values or flag.setting):
+            if equals and not (flag.values or flag.setting or flag.kind == "switch"):
                 raise UsageError(f"{name} takes no value.", f"Write {name} alone.")
             return flag, name, [text] if equals else []
         name = word.rstrip("0123456789")
@@ -116,9 +119,12 @@ class OptionReader:
         if flag.repeats:
             options.setdefault(key, []).append(value)
         elif (earlier := options.setdefault(key, value)) != value:
+            from_srun = (self.spelled[key] == "-c") != (name == "-c")
             raise UsageError(
                 f"{self.spelled[key]} {earlier!r} and {name} {value!r} contradict each other.",
-                "Give only one of them.",
+                "-c counts ranks, as in Open MPI. For srun's -c, write --cpus-per-rank."
+                if from_srun
+                else "Give only one of them.",
             )
         self.spelled[key] = name
 
@@ -135,7 +141,7 @@ def convert(flag: Flag, name: str, text: str) -> Any:
             return int(text)
         if kind == "seconds":
             return to_seconds(text)
-        if not text and kind != "text":
+        if not text and kind != "text" and not flag.setting:  # Empty overrules its variable.
             raise ValueError
         return text
     except ValueError:

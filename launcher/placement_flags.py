@@ -51,7 +51,12 @@ PLACEMENT_FLAGS = [
         topic=RANKS,
         help="Put N ranks on each node. N may also be cpu, gpu or auto, as for torchrun.",
     ),
-    Flag("--nnodes", "N", topic=RANKS, help="Use N of the hosts, and spread the ranks over them."),
+    Flag(
+        "--nnodes --nodes",
+        "N",
+        topic=RANKS,
+        help="Use N of the hosts, and spread the ranks over them.",
+    ),
     Flag("--oversubscribe", topic=RANKS, setting=True, help="Allow more ranks than slots."),
     Flag(
         "--nooversubscribe --no-oversubscribe",
@@ -143,7 +148,13 @@ PLACEMENT_FLAGS = [
         help="Open MPI 5's way to show the map, bindings or allocation.",
     ),
     Flag("--pernode", topic=COMPATIBILITY, help="--map-by ppr:1:node."),
-    Flag("--npersocket", "N", topic=COMPATIBILITY, kind="count", help="--map-by ppr:N:package."),
+    Flag(
+        "--npersocket --ntasks-per-socket",
+        "N",
+        topic=COMPATIBILITY,
+        kind="count",
+        help="--map-by ppr:N:package.",
+    ),
     Flag("--byslot", topic=COMPATIBILITY, help="--map-by slot."),
     Flag("--bynode", topic=COMPATIBILITY, help="--map-by node."),
     Flag("--bycore", topic=COMPATIBILITY, help="--map-by core."),
@@ -206,7 +217,7 @@ def placement_options(
 def read_showing(job: Given) -> dict[str, Any]:
     """The fields of `DisplayOptions` that these flags set."""
     keys = ("dry_run", "json", "display_map", "report_bindings", "display_allocation")
-    showing = {key: job[key] for key in keys if key in job}
+    showing = {key: True for key in keys if job.get(key)}
     for word in (word for value in job.get("display", ()) for word in value.split(",")):
         if word.lower() not in _DISPLAYS:
             raise UsageError(f"--display cannot be {word!r}.", "Give map, bindings or allocation.")

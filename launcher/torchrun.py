@@ -44,3 +44,6 @@ def apply_torchrun(reader: OptionReader, environ: Mapping[str, str]) -> None:
             "Give only one of them.",
         )
     reader.default("--nnodes", "--nnodes", "1")
+    if not {"np", "per_node", "map_by"} & spelled.keys():
+        for section in reader.sections:
+            section.options["np"] = 1  # torchrun's default, where mpirun's is every slot.

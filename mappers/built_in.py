@@ -102,10 +102,13 @@ class PerResource(Mapper):
     def _too_few_objects(self, app: AppRequest, holds: int) -> MappingError:
         policy = app.rules.policy
         each = policy.per_object or f"one a {policy.per_device}"
+        remedy = f"Use -n {holds}, add hosts, or put more ranks on each {app.rules.map_by}."
+        if app.placement.granted and policy.per_object and app.rules.map_by == "node":
+            remedy += f" For srun's -N {each}, write --nnodes {each}."
         return MappingError(
             f"{counted(app.count, 'rank')} were asked for, but {each} for each {app.rules.map_by} "
             f"of {brief(room.name for room in app.rooms)} makes {holds:,}.",
-            f"Use -n {holds}, add hosts, or put more ranks on each {app.rules.map_by}.",
+            remedy,
         )
 
 

@@ -66,7 +66,15 @@ def read_policy(options: PlacementOptions, environ: Mapping[str, str]) -> tuple[
     if policy.mapper or policy.map_by not in (None, "pe-list", *_MAP_WORDS):
         from pyrun.mappers.mapper import MAPPERS
 
-        MAPPERS.select(policy, policy.mapper)
+        try:
+            MAPPERS.select(policy, policy.mapper)
+        except UsageError as error:
+            if policy.mapper:
+                raise
+            raise UsageError(
+                f"Mapping by {excerpt(str(policy.map_by))} is not known. {error.message}",
+                error.remedy,
+            ) from None
     return policy, file
 
 
@@ -145,6 +153,11 @@ def _mapping_word(text: str, source: str) -> str:
 
 def _parse_map_qualifier(text: str, source: str, choices: _Choices) -> None:
     name, equals, value = text.partition("=")
+    if name.isdigit():
+        raise UsageError(
+            f"In {source}, Hydra's count of objects is not known.",
+            f"To give each rank {name} cores, write --cpus-per-rank {name} in its place.",
+        )
     if not equals:
         choices.set(*_MAP_SWITCHES[_word(name, _MAP_SWITCHES, source, ", PE=n, FILE=f")], source)
         return
@@ -167,6 +180,14 @@ def _parse_cpu_list(text: str, source: str, choices: _Choices) -> None:
 
 def _parse_per_node(text: str, choices: _Choices) -> None:
     source = f"-N {excerpt(text)}"
+    other = choices.values.get("map_by")
+    if other in ("node", *LEVELS) and not choices.values["per_object"]:
+        raise UsageError(
+            f"--map-by {other!r} and {source} are two ways to place ranks.",
+            "To number the ranks round the nodes, write --rank-by node in place of --map-by node."
+            if other == "node"
+            else f"Write --map-by ppr:N:{other} in place of both, for N ranks on each {other}.",
+        )
     if text.lower() in ("auto", "cpu", "gpu"):
         choices.map_by("node", source)
         choices.set("per_device", text.lower(), source)

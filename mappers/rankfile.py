@@ -30,7 +30,9 @@ def parse_rankfile(text: str, name: str, count: int | None = None) -> list[RankE
         except (UsageError, LimitError) as error:
             raise at_line(error, name, number, line) from None
         entries[rank] = RankEntry(host, known_cpus[slot], f"{name}, line {number}")
-    size = count or len(entries) or 1
+    if not entries:
+        raise UsageError(f"{name} names no rank.", _FORM)
+    size = count or len(entries)
     missing = next((rank for rank in range(size) if rank not in entries), None)
     if missing is not None:
         raise UsageError(

@@ -80,10 +80,12 @@ def _ranking(policy: Policy, map_by: str, home: str | None) -> tuple[str, str | 
     if map_by in ("seq", "rankfile"):
         return "slot", None
     if rank_by is None:
-        if policy.per_object or policy.per_device:
+        if home and policy.span:
+            rank_by = "span"
+        elif policy.per_object or policy.per_device:
             rank_by = "slot"
         elif home:
-            rank_by = "span" if policy.span else "fill"
+            rank_by = "fill"
         else:
             rank_by = "node" if map_by == "node" else "slot"
     if rank_by in ("slot", "node"):

@@ -111,6 +111,12 @@ def test_a_colon_separates_programs_with_their_own_options(tmp_path):
         ("-r 3 a", "--output-dir"),
         ("--multi-prog f", "--app FILE"),
         ("--partition=gpu a", "salloc"),
+        ("-n 8 -c 2 a", "--cpus-per-rank"),
+        ("-d 4 a", "--cpus-per-rank"),
+        ("-gpus-per-proc 1 a", "--gpus-per-rank"),
+        ("--hint=nomultithread a", "--use-hwthread-cpus"),
+        ("\N{EN DASH}np 2 a", "typographic dash"),
+        ("-np 2 \N{EM DASH}oversubscribe a", "typographic dash"),
     ],
 )
 def test_a_refusal_says_what_to_change(line, words):
@@ -219,6 +225,11 @@ class TestSettingsFromVariables:
         nested, plain = read("a", **ranks), read("a")
         assert nested.replace(spec=nested.spec.replace(env={})) == plain
 
+    def test_an_outer_jobs_mca_settings_do_not_steer_a_nested_one(self):
+        outer = {"OMPI_MCA_orte_output_filename": "logs"}
+        assert read("a", **outer).display.output_dir == "logs"
+        assert read("a", **outer, OMPI_COMM_WORLD_RANK="0").display.output_dir is None
+
     def test_hydras_time_limit_is_obeyed(self):
         assert read("a", MPIEXEC_TIMEOUT="7").spec.timeout == 7
         assert read("a", MPIEXEC_TIMEOUT="7", PYRUN_TIMEOUT="9").spec.timeout == 9
@@ -238,6 +249,32 @@ class TestSettingsFromVariables:
             "ssh", ssh_args=["-p", "2"], interfaces=["eth1"], fanout=MAX_NUMBER
         )
         assert got.spec.keep_going
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--nodes=1 --ntasks-per-socket=2", "--nnodes 1 --map-by ppr:2:package"),
+        ("--kill-on-bad-exit=1", ""),
+        ("--kill-on-bad-exit=0", "--keep-going"),
+        ("--standalone", "--nnodes 1 -n 1 --master-port 0"),
+        ("-mca rmaps_base_ranking_policy node", "--rank-by node"),
+        ("-mca rmaps_base_ranking_policy node --rank-by slot", "--rank-by slot"),
+        ("-mca rmaps_base_no_oversubscribe 1", "--nooversubscribe"),
+        ("-mca rmaps_base_no_oversubscribe 1 --oversubscribe", "--oversubscribe"),
+        ("-mca hwloc_base_use_hwthreads_as_cpus true", "--use-hwthread-cpus"),
+        ("-mca hwloc_base_report_bindings 1", "--report-bindings"),
+        ("-mca hwloc_base_report_bindings 0 -mca orte_tag_output 0", ""),
+        ("-mca orte_tag_output 1", "--tag-output"),
+        ("-mca orte_tag_output 1 -l", "-l"),
+    ],
+)
+def test_another_launchers_words_ask_for_the_same_as_ours(theirs, ours):
+    def asked(flags):
+        invocation = read(f"{flags} a")
+        return invocation.spec.replace(apps=[]), invocation.display
+
+    assert asked(theirs) == asked(ours)
 
 
 def test_daemon_options_reach_the_settings():

@@ -88,7 +88,10 @@ def test_unstated_slots_are_a_limit_only_if_asked():
         ("-H n[1-200]:99999", ["19,999,800", "16,777,216"]),
         ("--map-by s", ["slot or socket or seq"]),
         ("--bynode --map-by slot", ["--map-by and --bynode"]),
-        ("-N 2 --map-by package", ["--map-by 'package' and -N '2'"]),
+        ("-N 2 --map-by package", ["--map-by 'package' and -N '2'", "ppr:N:package"]),
+        ("-N 2 --map-by node", ["--rank-by node"]),
+        ("-map-by core:4", ["--cpus-per-rank 4"]),
+        ("--map-by sockt", ["'sockt' is not known", "package"]),
         ("--oversubscribe --map-by :NOOVERSUBSCRIBE", ["contradict"]),
         ("--map-by :PE=1 --bind-to package", ["PE=1", "--bind-to package"]),
         ("--cpu-bind=threads", ["--bind-to"]),
@@ -102,6 +105,15 @@ def test_a_refusal_gives_the_numbers_and_the_way_out(line, facts):
         dry_map(line)
     for fact in facts:
         assert fact in str(refusal.value)
+
+
+def test_sruns_node_count_is_told_from_ours():
+    with pytest.raises(MappingError, match="write --nnodes 2"):
+        dry_map("-N 2 -n 8", {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_TASKS_PER_NODE": "4(x2)"})
+
+
+def test_a_pattern_that_spans_is_numbered_round_its_objects():
+    assert cpus(dry_map("--map-by ppr:2:package:SPAN --bind-to core")) == [[0], [4], [1], [5]]
 
 
 def test_overloading_lets_a_pattern_share_a_core():
