@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import get_args
 
-from pyrun.orted.node.hooking import is_python_name
+from pyrun.orted.node.python_command import is_python_name
 from pyrun.protocol.check import MOST_PEERS, Finding, Findings, Topic, Verdict
 from pyrun.protocol.phrases import counted, name_hosts
 

@@ -11,6 +11,7 @@ import os
 
 from pyrun.orted.inside import orders
 from pyrun.orted.node.programs import find, is_compiled
+from pyrun.orted.node.python_command import is_python_name, parse, program_index
 from pyrun.protocol.job import App, portable
 
 _STARTUP = portable(os.path.dirname(os.path.abspath(orders.__file__))) + "/startup"
@@ -23,10 +24,8 @@ def hook(app: App, environment: dict[str, str]) -> list[str]:
     """The argv to start. `environment`, the app's own, is changed if need be."""
     _unhook(environment)
     argv = app.argv
-    if app.python:
-        for index, word in enumerate(argv[1:], 1):
-            if word == "-m" or word.endswith(".py"):
-                return [*argv[:index], _RUNNER, *argv[index:]]
+    if index := program_index(app):
+        return [*argv[:index], _RUNNER, *argv[index:]]
     if not _is_python(argv):
         program = find(argv[0], app.cwd, environment.get("PATH", os.defpath))
         interpreter = _interpreter_of(program)
@@ -57,11 +56,6 @@ def unhooked(app: App, environment: dict[str, str]) -> list[str]:
     return [*interpreter, argv[0] if "/" in argv[0] else program, *argv[1:]]
 
 
-def is_python_name(path: str) -> bool:
-    name = os.path.basename(path)
-    return name.startswith("python") and not name[6:].strip("0123456789.dmt")
-
-
 def _unhook(environment: dict[str, str]) -> None:
     """A pyrun that runs as a rank passes on the variables that it started with, ours included."""
     first, colon, users = environment.get("PYTHONPATH", "").partition(":")
@@ -77,31 +71,16 @@ def _is_python(argv: list[str]) -> bool:
     if argv and os.path.basename(argv[0]) in _BECOMING:
         for index, word in enumerate(argv[1:], 1):
             if is_python_name(word):
-                return _imports_sitecustomize(argv[index + 1 :])
+                return _imports_sitecustomize(argv[index:])
             is_option = word[:1] in "-0123456789" or "=" in word
             if "PYTHONPATH" in word or not (is_option or os.path.basename(word) in _BECOMING):
                 break
         return False
-    return bool(argv) and is_python_name(argv[0]) and _imports_sitecustomize(argv[1:])
+    return bool(argv) and is_python_name(argv[0]) and _imports_sitecustomize(argv)
 
 
-def _imports_sitecustomize(arguments: list[str]) -> bool:
-    words = iter(arguments)
-    for word in words:
-        if not word.startswith("-") or word in ("-", "--"):
-            break
-        if word == "--check-hash-based-pycs":
-            next(words, None)
-        for index, letter in enumerate("" if word.startswith("--") else word[1:], 2):
-            if letter in "IES":
-                return False
-            if letter in "cm":
-                return True
-            if letter in "WX":
-                if index == len(word):
-                    next(words, None)
-                break
-    return True
+def _imports_sitecustomize(argv: list[str]) -> bool:
+    return {"-I", "-E", "-S"}.isdisjoint(parse(argv).switches)
 
 
 def _interpreter_of(program: str) -> list[str]:

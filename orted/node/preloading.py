@@ -7,11 +7,12 @@ what its imports looked at (inside/warm/freshness.py).
 
 import asyncio
 import os
+import shlex
 import socket
 from typing import TYPE_CHECKING, Any
 
 from pyrun.orted.inside import orders
-from pyrun.orted.node import python_command
+from pyrun.orted.node.python_command import PythonCommand, is_python_name, parse
 from pyrun.orted.node.shepherds import Shepherd, ShepherdPool
 from pyrun.orted.node.starting import Starter, explain_unstartable, raw
 from pyrun.orted.node.warm_process import WarmProcess
@@ -26,6 +27,23 @@ _THREADS = "OMP_NUM_THREADS"
 # Without these, an import that calls MPI_Init gets a world of its own, and lives to be refused.
 _WITHHELD = (b"PMI_SIZE", b"PMI_SPAWNED", b"PMIX_NAMESPACE", b"OMPI_COMM_WORLD_SIZE")
 _LAST_LINES = 8
+_PLAIN_SWITCHES = [f"-{letter}" for letter in "bBdEIOPqRsSuv"]
+_REMEDY = "Run python SCRIPT, python -m MODULE, python -c CODE or script.py, or drop --preload."
+
+
+def preloadable(argv: list[str]) -> PythonCommand:
+    """The command taken apart, if a warm process can stand in for it."""
+    if not is_python_name(argv[0]):
+        raise UsageError(
+            f"--preload forks ranks from a Python interpreter, and {argv[0]} is not one.", _REMEDY
+        )
+    command = parse(argv)
+    if odd := [switch for switch in command.switches if switch not in _PLAIN_SWITCHES]:
+        words = shlex.join([os.path.basename(argv[0]), *odd])
+        raise UsageError(f"--preload cannot stand in for {words}.", _REMEDY)
+    if command.target is None:
+        raise UsageError(f"--preload needs a program, and {shlex.join(argv)} names none.", _REMEDY)
+    return command
 
 
 class _Unstartable(Exception):
@@ -56,7 +74,7 @@ class Preloading:
         self._part, self._settings, self._apps = part, settings, starter.apps
         self._shepherds = part.daemon.shepherds
         self._spec = spec = part.launch.spec
-        commands = list(map(python_command.parse, starter.commands))
+        commands = list(map(preloadable, starter.commands))
         if any(each.interpreter != commands[0].interpreter for each in commands):
             raise UsageError(
                 "--preload forks all ranks from one interpreter, but the apps name different "
@@ -65,7 +83,7 @@ class Preloading:
             )
         path = list(map(raw, spec.preload_path))
         settings["programs"] = [
-            (argv, command.kind, raw(command.target), list(map(raw, command.args)), cwd, path)
+            (argv, command.kind, raw(command.target or ""), [*map(raw, command.args)], cwd, path)
             for command, (argv, cwd, _) in zip(commands, settings["apps"], strict=True)
         ]
         self._environments = [

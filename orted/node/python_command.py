@@ -1,51 +1,59 @@
-"""Taking a Python command line apart, so that a warm process can stand in for the interpreter."""
+"""Taking a Python command line apart, as the interpreter would."""
 
 import os
-import shlex
 
-from pyrun.orted.node.hooking import is_python_name
-from pyrun.protocol.errors import UsageError
+from pyrun.protocol.job import App
 from pyrun.protocol.record import Record
-
-_REMEDY = "Run python SCRIPT, python -m MODULE, python -c CODE or script.py, or drop --preload."
-_PLAIN_OPTIONS = "bBdEIOPqRsSuv"
 
 
 class PythonCommand(Record):
-    interpreter: list[str]  # With its own options.
-    kind: str  # "-c", "-m", or nothing for a script.
-    target: str
-    args: list[str]
+    interpreter: list[str]  # With its own options, each in a word of its own.
+    switches: list[str]  # Those of them that take no value, and "-" for a program on stdin.
+    kind: str = ""  # "-c", "-m", or nothing for a script.
+    target: str | None = None  # None if it names no program.
+    args: list[str] = []
+
+
+def is_python_name(path: str) -> bool:
+    name = os.path.basename(path)
+    return name.startswith("python") and not name[6:].strip("0123456789.dmt")
 
 
 def parse(argv: list[str]) -> PythonCommand:
-    if not is_python_name(argv[0]):
-        raise UsageError(
-            f"--preload forks ranks from a Python interpreter, and {argv[0]} is not one.", _REMEDY
-        )
     interpreter, words = argv[:1], iter(argv[1:])
+    switches: list[str] = []
+
+    def command(kind: str, target: str | None) -> PythonCommand:
+        return PythonCommand(interpreter, switches, kind, target, list(words))
+
     for word in words:
-        if word == "--" and (script := next(words, "-")) != "-":
-            return PythonCommand(interpreter, "", script, list(words))
-        if not word.startswith("-"):
-            return PythonCommand(interpreter, "", word, list(words))
+        if word == "--" or not word.startswith("-"):
+            script = next(words, "-") if word == "--" else word
+            return command("", None if script == "-" else script)
         if word == "--check-hash-based-pycs":
             interpreter += word, next(words, "")
-            continue
-        rest = word[1:].lstrip(_PLAIN_OPTIONS)
-        if plain := word[1:].removesuffix(rest):
-            interpreter.append(f"-{plain}")
-            if not rest:
-                continue
-        option = f"-{rest[:1]}"
-        if option not in ("-c", "-m", "-W", "-X"):
-            raise UsageError(
-                f"--preload cannot stand in for {shlex.join([os.path.basename(argv[0]), word])}.",
-                _REMEDY,
-            )
-        if (value := rest[1:] or next(words, None)) is None:
+        elif word == "-":
+            switches.append(word)
             break
-        if option in ("-c", "-m"):
-            return PythonCommand(interpreter, option, value, list(words))
-        interpreter += option, value
-    raise UsageError(f"--preload needs a program, and {shlex.join(argv)} names none.", _REMEDY)
+        elif word.startswith("--"):
+            interpreter.append(word)
+            switches.append(word)
+        else:
+            for end, letter in enumerate(word[1:], 2):
+                if letter in "cm":
+                    return command(f"-{letter}", word[end:] or next(words, None))
+                interpreter.append(f"-{letter}")
+                if letter in "WX":
+                    interpreter.append(word[end:] or next(words, ""))
+                    break
+                switches.append(f"-{letter}")
+    return command("", None)
+
+
+def program_index(app: App) -> int:
+    """Where script.py or -m stands, behind the interpreter that pyrun put first; else 0.
+
+    That interpreter may be any command, such as `uv run python`.
+    """
+    found = (at for at, word in enumerate(app.argv) if at and (word == "-m" or word[-3:] == ".py"))
+    return next(found, 0) if app.python else 0

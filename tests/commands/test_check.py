@@ -35,6 +35,10 @@ def test_a_sound_job_passes_and_no_rank_starts(pyrun, tmp_path):
         ("./by-env", "program", "no-such-shell is not on PATH", "#!"),
         ("python absent.py", "program", "absent.py: no such file", "--ship"),
         ("-m absent.main", "program", "no module absent", "PYTHONPATH"),
+        ("python -W ignore absent", "program", "absent: no such file", "--ship"),
+        ("python -um absent", "program", "no module absent", "PYTHONPATH"),
+        ("--preload json,absent.part python -c pass", "program", "no module absent", "Install"),
+        ("--preload json true", "program", "true is not one", "drop --preload"),
         ("--wdir /no/such true", "directory", "/no/such", "--wdir"),
         ("-H localhost:1 -np 3 true", "map", "3 ranks", "--oversubscribe"),
     ],
@@ -45,6 +49,14 @@ def test_each_failure_has_its_remedy(pyrun, tmp_path, words, topic, cause, remed
     script(tmp_path / "by-env", "").write_text("#!/usr/bin/env no-such-shell\n")
     [problem] = problems(pyrun("--check", "--json", words.split()))
     assert problem["topic"] == topic and cause in problem["text"] and remedy in problem["remedy"]
+
+
+def test_a_python_command_is_read_as_the_interpreter_reads_it(pyrun, tmp_path):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/convert").touch()
+    (tmp_path / "tools/beside.py").touch()
+    result = pyrun.ok("--check", "--preload", "beside", "python", "tools/convert", "to-write.py")
+    assert "tools/convert" in result.stdout and "module beside" in result.stdout
 
 
 def test_libraries_are_looked_for_with_the_jobs_variables(pyrun, tmp_path):

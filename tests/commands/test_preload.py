@@ -293,7 +293,7 @@ def test_thread_pools_fit_each_rank(preloading, write, library):
         (["env", "python", "-c", "1"], 125, "env is not one"),
         (["python"], 125, "needs a program"),
         (["python", "-m"], 125, "needs a program"),
-        (["python", "-ui", "program.py"], 125, "python -ui"),
+        (["python", "-ui", "program.py"], 125, "python -i"),
         (["python", "-"], 125, "python -"),
         (["python", "-c", "1", ":", "-np", 1, "python", "-O", "-c", "1"], 125, "one interpreter"),
         (["python3.99", "-c", "1"], 127, "not found"),

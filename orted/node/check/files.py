@@ -12,23 +12,28 @@ from asyncio import to_thread
 from collections.abc import AsyncIterator
 
 from pyrun.orted.inside.spawn import Unstartable, find_program
-from pyrun.orted.node.hooking import is_python_name
+from pyrun.orted.node.hooking import unhooked
 from pyrun.orted.node.inquiry import run_tool
+from pyrun.orted.node.preloading import preloadable
+from pyrun.orted.node.programs import find
+from pyrun.orted.node.python_command import PythonCommand, is_python_name, parse, program_index
 from pyrun.orted.node.starting import explain_unstartable
 from pyrun.protocol.check import Finding
+from pyrun.protocol.errors import UsageError
 from pyrun.protocol.job import App
 
 _HASHED = 1 << 24  # Bytes. A larger binary has its build's id near its start.
 _LIBRARY = re.compile(r"^\t(\S+) => (?:not found|(.+) \(0x\w+\))$", re.MULTILINE)
 _TOO_OLD = re.compile(r": (\S+): version .(\S+). not found")
 _FIND_MODULE = (
-    "import importlib.util as u, sys; s = u.find_spec(sys.argv[1]); "
+    "import importlib.util as u, sys; sys.path[:] = [p or sys.argv[2] for p in sys.path]; "
+    "s = u.find_spec(sys.argv[1]); "
     "print('\\n' + (s.origin or 'a folder') if s else '\\n')"
 )
 _SHIP = "Check the path; --ship sends a file to hosts that lack it."
 
 
-async def inspect_app(app: App, env: dict[str, str]) -> AsyncIterator[Finding]:
+async def inspect_app(app: App, preload: list[str], env: dict[str, str]) -> AsyncIterator[Finding]:
     directory = await to_thread(_directory, app)
     yield directory
     if directory.verdict == "failed":
@@ -39,17 +44,34 @@ async def inspect_app(app: App, env: dict[str, str]) -> AsyncIterator[Finding]:
     yield program
     if program.verdict == "failed":
         return
-    if app.python or is_python_name(app.argv[0]):
-        for index, word in enumerate(app.argv[1:], 1):
-            if word == "-m" and app.argv[index + 1 :]:
-                yield await _module(program.text, app.argv[index + 1], app.cwd, env)
-            elif word.endswith(".py"):
-                yield await to_thread(_script, os.path.join(app.cwd, word))
-            elif word != "-c":
-                continue
-            break
+    if command := _python_command(app):
+        if command.kind == "-m" and command.target:
+            yield await _module(command.interpreter, command.target, app.cwd, app.cwd, env)
+        elif not command.kind and command.target:
+            yield await to_thread(_script, os.path.join(app.cwd, command.target))
+    if preload and directory.verdict != "failed":
+        for finding in await _preload(app, preload, env):
+            yield finding
     for finding in await _libraries(binary, app.cwd, env):
         yield finding
+
+
+async def _preload(app: App, modules: list[str], env: dict[str, str]) -> list[Finding]:
+    """Whether the app can be preloaded, and the modules are where it would look for them."""
+    try:
+        command = preloadable(await to_thread(unhooked, app, dict(env)))
+    except UsageError as error:
+        return [Finding("program", "failed", error.message, error.remedy, "--preload")]
+    first = app.cwd
+    if not command.kind:
+        first = os.path.dirname(os.path.realpath(os.path.join(app.cwd, command.target or "")))
+    return [await _module(command.interpreter, name, first, app.cwd, env) for name in modules]
+
+
+def _python_command(app: App) -> PythonCommand | None:
+    if index := program_index(app):
+        return parse(["", *app.argv[index:]]).replace(interpreter=app.argv[:index])
+    return parse(app.argv) if is_python_name(app.argv[0]) else None
 
 
 def _directory(app: App) -> Finding:
@@ -94,16 +116,22 @@ def _program(app: App, env: dict[str, str]) -> tuple[Finding, str]:
 
 def _script(path: str) -> Finding:
     path = os.path.normpath(path)
-    if os.path.isfile(path) and os.access(path, os.R_OK):
+    if os.access(path, os.R_OK):  # Python also runs a folder.
         return Finding("program", "ok", path, "", path, _digest(path))
-    trouble = "permission denied" if os.path.isfile(path) else "no such file"
+    trouble = "permission denied" if os.path.exists(path) else "no such file"
     return Finding("program", "failed", f"Cannot read {path}: {trouble}.", _SHIP, path)
 
 
-async def _module(python: str, name: str, cwd: str, env: dict[str, str]) -> Finding:
+async def _module(
+    interpreter: list[str], name: str, first: str, cwd: str, env: dict[str, str]
+) -> Finding:
+    """`first` is the folder that the interpreter would put before its search path."""
+    python = await to_thread(find, interpreter[0], cwd, env.get("PATH", os.defpath))
+    python = python or interpreter[0]
     package = name.partition(".")[0]  # To find a module within it, the package would have to run.
+    argv = [python, *interpreter[1:], "-c", _FIND_MODULE, package, first]
     try:
-        _, out, _ = await run_tool([python, "-c", _FIND_MODULE, package], env, cwd)
+        _, out, _ = await run_tool(argv, env, cwd)
     except OSError as error:
         return Finding("program", "failed", f"Cannot run {python}: {error.strerror}.", _SHIP)
     if origin := out.removesuffix("\n").rpartition("\n")[2]:

@@ -91,7 +91,7 @@ async def _inspect_apps(spec: JobSpec, apps: list[App], findings: list[Finding])
         for app in apps:
             env = {k: v for k, v in spec.env.items() if app.inherit is None or k in app.inherit}
             started = ship.use_copies(app, spec.ship, folder) if folder else app
-            async for found in inspect_app(started, env | app.env):
+            async for found in inspect_app(started, spec.preload, env | app.env):
                 if folder:  # Its name differs from host to host.
                     text, subject = (
                         t.replace(folder, "(shipped)") for t in (found.text, found.subject)

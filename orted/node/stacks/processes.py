@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from pyrun.orted.node.hooking import is_python_name
+from pyrun.orted.node.python_command import is_python_name
 
 STOPPED = "stopped"
 IN_THE_KERNEL = "blocked in the kernel"
