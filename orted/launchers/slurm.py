@@ -4,14 +4,21 @@ import shutil
 from collections.abc import Mapping
 
 from pyrun.orted.launchers import Command, LaunchRequest
+from pyrun.orted.launchers.slurm_gpus import gres_by_node, steps
 from pyrun.protocol.hostlist import expand, fold
 
-# A step with CPUs per task would get only that many on each node, for all its ranks together. The
-# rest would give the daemons' step a shape, or its output a label, meant for the user's own steps.
+# Prefixes of srun's input variables that the daemons' step must not take for its own.
 _HIDDEN = (
-    *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_LABELIO"),
-    *("SLURM_NTASKS_PER_", "SLURM_DISTRIBUTION", "SLURM_HOSTFILE", "SLURM_CPU_BIND"),
-    *("SLURM_STDOUTMODE", "SLURM_STDERRMODE", "SLURM_WAIT", "SLURM_EXACT"),
+    # What the job asked for, for each task or in all. A step that asks again, with one task a node
+    # or on fewer nodes, gets too little or is refused.
+    *("SLURM_CPUS_PER_", "SRUN_CPUS_PER_TASK", "SLURM_NTASKS_PER_", "SLURM_MEM_PER_"),
+    *("SLURM_GPUS", "SLURM_GRES", "SLURM_STEP_GRES", "SLURM_TRES_"),
+    *("SLURM_EXACT", "SLURM_EXCLUSIVE"),
+    # The ranks would inherit the daemon's binding.
+    *("SLURM_CPU_BIND", "SLURM_GPU_BIND", "SLURM_MEM_BIND"),
+    # A shape, a program or an output meant for the user's own steps.
+    *("SLURM_DISTRIBUTION", "SLURM_HOSTFILE", "SLURM_WAIT", "SLURM_BCAST", "SLURM_SEND_LIBS"),
+    *("SLURM_STDOUTMODE", "SLURM_STDERRMODE", "SLURM_LABELIO"),
 )
 
 
@@ -43,12 +50,13 @@ class Slurm:
             "--ntasks-per-node=1",
             *(["--kill-on-bad-exit=0", "--no-kill"] if request.survive else ["--kill-on-bad-exit"]),
         ]
-        components, commands = _components(request.environ), []
+        components, gres, commands = _components(request.environ), gres_by_node(request.environ), []
         for number, granted in enumerate(components):
-            if names := [host.name for host in request.hosts if host.name in granted]:
+            group = [f"--het-group={number}"] if len(components) > 1 else []
+            ours = [host.name for host in request.hosts if host.name in granted]
+            for names, gpus in steps(ours, granted, gres):
                 where = [f"--nodes={len(names)}", f"--ntasks={len(names)}", "-w", fold(names)]
-                group = [f"--het-group={number}"] if len(components) > 1 else []
-                argv = ["srun", *group, *shared, *where, *daemon]
+                argv = ["srun", *group, *shared, *gpus, *where, *daemon]
                 commands.append(Command(argv, names, env, "SLURMD_NODENAME"))
         return commands
 

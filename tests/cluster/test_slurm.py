@@ -97,9 +97,25 @@ def test_settings_meant_for_the_users_own_srun_do_no_harm(pyrun_in_slurm):
         "SLURM_LABELIO=1",
         "SLURM_STDINMODE=0",
         "SLURM_MPI_TYPE=pmi2",
+        "SLURM_BCAST=/run/tmp/program",
+        "SLURM_MEM_PER_CPU=10",  # With the next, from the job that submitted this one.
+        "SLURM_MEM_PER_NODE=100",
     )
     result = pyrun_in_slurm.under(SALLOC, "-N2", "env", settings).ok(WHERE)
     assert (result.lines, result.stderr) == (ranks_on(1, 2), "")
+
+
+@pytest.mark.parametrize(
+    ("request_", "flags", "seen"),
+    [
+        (["-n3", "--gpus-per-task=1"], [], ["node01 0,1", "node01 0,1", "node02 0"]),
+        (["--gpus=4"], ["-H", "node01"], ["node01 0,1"]),
+    ],
+    ids=["for each task", "in all"],
+)
+def test_ranks_see_all_the_gpus_of_their_node(pyrun_in_slurm, request_, flags, seen):
+    program = shell('echo "$PYRUN_NODE $CUDA_VISIBLE_DEVICES"')
+    assert pyrun_in_slurm.under(SALLOC, "-N2", request_).ok(flags, program).lines == seen
 
 
 def test_ranks_do_not_see_the_daemons_step_as_their_own(pyrun_in_slurm):

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from pyrun.orted.launchers import LaunchRequest
+from pyrun.orted.launchers.slurm_gpus import parse_grants
 from pyrun.orted.launchers.ssh import Ssh, quote
 from pyrun.protocol.placement import Host
 from pyrun.protocol.settings import UniverseSettings
@@ -35,3 +36,17 @@ def test_a_template_takes_the_daemon_as_words_or_as_one_line():
     assert words == ["kubectl", "exec", "-i", "pod", "--", "python", "-c", "x y"]
     line = argv_for(Host("pod"), ssh_command=["run", "--on={host}", "sh", "-c", "{command}"])
     assert line == ["run", "--on=pod", "sh", "-c", "exec 'python' '-c' 'x y'"]
+
+
+def test_only_our_own_jobs_gpus_are_read_from_scontrol():
+    listing = (
+        "JobId=7 ArrayJobId=7 NumNodes=3   Nodes=n[1-2] CPU_IDs=0-1 Mem=0 GRES=gpu:a100:2(IDX:0,3)"
+        "   Nodes=n3 CPU_IDs=0 Mem=0 GRES=   MinCPUsNode=1\n"
+        "JobId=8 ArrayJobId=7   Nodes=n1 CPU_IDs=2 Mem=0 GRES=gpu:1(IDX:1)\n"
+        "JobId=9 HetJobId=7   Nodes=n4 CPU_IDs=2 Mem=0 GRES=gpu:1(IDX:1),nic:1(IDX:0)\n"
+    )
+    assert parse_grants(listing, "7") == {
+        "n1": "gpu:a100:2",
+        "n2": "gpu:a100:2",
+        "n4": "gpu:1,nic:1",
+    }
