@@ -24,7 +24,7 @@ class Contact(Record):
         return f"Contact({self.universe!r}, {self.where()})"
 
     def where(self) -> str:
-        outward = [each for each in self.addresses if each != "127.0.0.1"]
+        outward = [each for each in self.addresses if each not in ("127.0.0.1", "::1")]
         return f"{', '.join(outward or self.addresses)} port {self.port}"
 
     def to_json(self) -> str:

@@ -28,7 +28,9 @@ class NodeInfo(Record):
 
 class StartFailure(Record):
     hosts: list[str]
-    step: Literal["launcher", "interpreter", "import", "connect", "listen", "lost", "parent"]
+    step: Literal[
+        "launcher", "interpreter", "stdin", "import", "connect", "listen", "lost", "parent"
+    ]
     launcher: str  # The program that was to start them: "ssh", "srun".
     words: str  # Its last output.
     timed_out: bool = False

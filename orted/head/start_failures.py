@@ -55,6 +55,11 @@ def _step(failure: StartFailure, settings: UniverseSettings) -> tuple[str, str]:
                 f"{failure.launcher} got there, but the interpreter {python} did not run",
                 "Give --remote-python a Python, 3.11 or later, that those hosts have.",
             )
+        case "stdin":
+            return (
+                f"{failure.launcher} got there, but did not pass on stdin, which carries the key",
+                "Give `kubectl exec` or `docker exec` its -i; do not give ssh -n or -f.",
+            )
         case "import":
             return (
                 f"{python} could not import pyrun{late}",

@@ -7,6 +7,7 @@ reads all the rest from stdin as data, so nothing of the user's passes through a
 import asyncio
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Awaitable, Callable
@@ -20,13 +21,18 @@ from pyrun.protocol.membership import StartFailure
 from pyrun.protocol.settings import UniverseSettings
 
 _PYTHON = "pyrun-daemon: python"
+_NO_INPUT = "pyrun-daemon: no input"
 _PROGRAM = (
     f'import sys;del sys.path[0];print("{_PYTHON}",flush=True);import json;'
-    'start=json.load(sys.stdin);sys.path[:0]=start["path"];'
+    f'start=json.loads(sys.stdin.read().strip() or sys.exit(print("{_NO_INPUT}") or 1));'
+    'sys.path[:0]=start["path"];'
     "from pyrun.orted.node.boot import main;main(start)"
 )
 _BAIT = b"\n" * 16  # For each `read` in the user's ~/.bashrc. JSON may begin with blank lines.
 _TOO_MANY_LOGINS = (b"kex_exchange_identification", b"ssh_exchange_identification")
+# Only ssh itself ends its lines so. Once its daemon is in, its troubles are no news: if they
+# matter, the link is lost too, and that is reported.
+_FROM_SSH = re.compile(rb"^.*\r\n", re.MULTILINE)
 _KEPT = 4096
 _LAST_WORDS = 0.5  # Seconds after an exit, in case something that it left holds the pipes open.
 
@@ -41,7 +47,7 @@ class Remote(asyncio.SubprocessProtocol):
         self.command = command
         self.relaying = False  # Its daemons are in: whatever it says now is news.
         self._start = start
-        self._marks = {_PYTHON: 0, IMPORTED: 0}
+        self._marks = {_PYTHON: 0, _NO_INPUT: 0, IMPORTED: 0}
         self._stdout = self._stderr = b""
         self._status: int | None = None
 
@@ -68,6 +74,8 @@ class Remote(asyncio.SubprocessProtocol):
         )
         if self._marks[IMPORTED] >= everyone:
             return failure.replace(step="connect")
+        if self._marks[_NO_INPUT]:
+            return failure.replace(step="stdin")
         if self._marks[_PYTHON] > self._marks[IMPORTED]:
             return failure.replace(step="import")
         # ssh keeps 255 for itself. srun has no such status, but says so when exec fails.
@@ -122,7 +130,7 @@ class Remote(asyncio.SubprocessProtocol):
                 self._heard.set()
         elif self.relaying:
             try:
-                os.write(2, data)
+                os.write(2, _FROM_SSH.sub(b"", data))
             except OSError:
                 pass
         else:

@@ -54,6 +54,11 @@ def test_a_missing_interpreter_is_named_with_the_remedy(cluster):
     result.expect(125, "node[01-02]", "/no/such/python", "--remote-python")
 
 
+def test_a_command_that_does_not_pass_on_stdin_is_named_as_the_cause(cluster):
+    result = cluster.one_rank_each(2, "--ssh-args", "-n")("true")
+    assert "Traceback" not in result.expect(125, "node[01-02]", "stdin", "-i").stderr
+
+
 def test_an_interpreter_without_pyrun_is_named_with_the_import_error(cluster, tmp_path):
     result = cluster.one_rank_each(2, "--remote-python", bare_python(tmp_path / "bare"))("true")
     result.expect(125, "node[01-02]", "import", "No module named 'pyrun'")
@@ -121,7 +126,7 @@ def test_a_crashed_node_ends_the_job_at_once(cluster, host):
     cluster.cut(host)  # Or the order in which its processes die would show.
     cluster.crash(host)
     cluster.heal(host)
-    job.finished(timeout=30).expect(125, host)
+    assert job.finished(timeout=30).expect(125, host).stderr.startswith("pyrun:")
 
 
 @pytest.mark.parametrize("host", [LEAF, INNER], ids=["leaf", "inner"])
