@@ -30,3 +30,11 @@ def one_of(what: str, value: object, choices: tuple[str, ...]) -> Any:
     if value not in choices:
         raise UsageError(f"There is no {what} {value!r:.80}.", f"Use one of: {', '.join(choices)}.")
     return value
+
+
+def several(what: str, values: Any) -> list[Any]:
+    try:
+        each = iter(values)
+    except TypeError:
+        raise UsageError(f"The {what} must be a list, not {values!r:.80}.") from None
+    return list(each)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
 
+from pyrun.arguments import several
 from pyrun.protocol import values as codec
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.names import Lifetime
@@ -180,7 +181,7 @@ def _terms(tokens: Words, narrowing: Narrowing) -> list[Any]:
 def _conditions(where: Conditions) -> list[list[Any]]:
     if isinstance(where, Mapping):
         return [[key, "==", codec.pack(value)] for key, value in where.items()]
-    terms = list(where)
+    terms = several("conditions", where)
     if not all(isinstance(term, tuple | list) and len(term) == 3 for term in terms):
         raise UsageError(
             f"These are not conditions: {terms!r:.80}.",

@@ -208,7 +208,7 @@ class AsyncRank(Identity, AsyncNames):
         timeout, operation = seconds(timeout), request.operation
         if self._in_meeting or (self._meeting and self._meeting[0] != operation):
             raise UsageError(
-                f"This rank cannot enter a {operation} before its last collective call is over.",
+                f"This rank cannot call {operation}() before its last collective call is over.",
                 "Make such calls one at a time, and repeat one that has timed out.",
             )
         self._in_meeting = True

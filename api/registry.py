@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import wraps
 from typing import Any, Concatenate, NamedTuple, Unpack, get_args
 
-from pyrun.arguments import integer, one_of, text
+from pyrun.arguments import integer, one_of, several, text
 from pyrun.compound import Compound, Entry, Narrowing, Query, Words, words
 from pyrun.line import Blocking, BlockingLine, Line, P, T, blocking, finish, seconds
 from pyrun.protocol.errors import NotFoundError, UsageError
@@ -42,6 +42,8 @@ class AsyncRegistry:
 
     async def execute(self, compound: Compound) -> list[Any]:
         """Carries out all of a compound's commands or none, and returns their results."""
+        if not isinstance(compound, Compound):
+            raise UsageError(f"Only a pyrun.Compound can be executed, not {compound!r:.80}.")
         return compound._results(await self._line.ask(compound._request()))
 
     async def _one(self, compound: Compound) -> Any:
@@ -142,10 +144,11 @@ class AsyncRegistry:
         lifetime: Lifetime = "job",
     ) -> None:
         """It fires when each counter is within its levels, and those without any are equal."""
+        watched = [counters] if isinstance(counters, Counter) else several("counters", counters)
         request = AddTrigger(
             text("segment", segment),
             text("trigger's name", name),
-            list(map(_counter, [counters] if isinstance(counters, Counter) else counters)),
+            list(map(_counter, watched)),
             bool(once),
             one_of("lifetime", lifetime, get_args(Lifetime)),
         )
@@ -159,7 +162,8 @@ class AsyncRegistry:
         self, segment: str, name: str, *, attach: Query | Iterable[Query] = ()
     ) -> AsyncSubscription[Firing]:
         """A trigger's firings, each with what the attached queries found at that moment."""
-        queries = list(map(_checked, [attach] if isinstance(attach, Query) else attach))
+        attached = [attach] if isinstance(attach, Query) else several("queries to attach", attach)
+        queries = list(map(_checked, attached))
         request = WatchTrigger(text("segment", segment), text("trigger's name", name), queries)
         return await AsyncSubscription._open(self._line, request, f"the trigger {name!r}", firing)
 

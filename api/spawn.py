@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from pyrun.arguments import integer, text
+from pyrun.arguments import integer, several, text
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.hostlist import expand
 from pyrun.protocol.services import Spawn
@@ -22,13 +22,16 @@ def spawn_request(
             f"The command must be a list of words, not {argv!r:.80}.",
             'Write it as ["worker.py", "--fast"].',
         )
+    if not isinstance(env, Mapping):
+        raise UsageError(f"The environment must be a dict of variables, not {env!r:.80}.")
     app = build_app(
-        [_path("command's word", word) for word in argv],
+        [_path("command's word", word) for word in several("command", argv)],
         os.environ,
         cwd=None if cwd is None else _path("directory", cwd),
         env={text("variable's name", name): text("variable", env[name]) for name in env},
     )
-    named = expand(hosts) if isinstance(hosts, str) else [text("host", host) for host in hosts]
+    listed = expand(hosts) if isinstance(hosts, str) else several("hosts", hosts)
+    named = [text("host", host) for host in listed]
     return Spawn([app], [integer("number of ranks", np, 1, 1 << 31)], [named])
 
 

@@ -19,7 +19,7 @@ def pack(value: Any) -> bytes:
         data = packer.pack(value)
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(
-            f"This value cannot be sent: {error}.",
+            f"This value cannot be sent: {str(error).rstrip('.')}.",
             "Use None, booleans, 64-bit numbers, str, bytes, and lists and dicts of these; "
             "turn anything else into bytes first, with pickle for example.",
         ) from None
