@@ -15,7 +15,11 @@ from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.pmix import WILDCARD, Gather, Gathered, Namespace, Proc
 
 _Key = tuple[str, frozenset[Proc]]
-_GONE = "A job that takes part in the operation has ended, or is in another universe."
+_GONE = "A job that takes part in the operation has ended"
+_ONE_UNIVERSE = (
+    "Open MPI's jobs connect only within one universe: start one with `pyorted start NAME`, "
+    "and give each pyrun --universe NAME."
+)
 
 
 class _Round:
@@ -45,7 +49,7 @@ class Gathers(Observer):
         if key not in self._rounds:
             running = {job.name for job in self._jobs.values() if job.state != "ended"}
             if not running.issuperset(name for name, _ in share.participants):
-                raise DisconnectedError(_GONE)
+                raise DisconnectedError(f"{_GONE}, or is in another universe.", _ONE_UNIVERSE)
             self._rounds[key] = _Round(key[1])
         current = self._rounds[key]
         for namespace, count in share.shares:
@@ -68,7 +72,7 @@ class Gathers(Observer):
 
     def _give_up(self, key: _Key) -> None:
         for call in self._rounds.pop(key).calls:
-            call.refuse(DisconnectedError(_GONE))
+            call.refuse(DisconnectedError(f"{_GONE}."))
 
 
 def install(head: Head) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from support.mpi_checks import CHECKS, eager_output, sum_of
+from support.mpi_checks import CHECKS, eager_output, meet, sum_of
 from support.needs import need_program
 from support.programs import EXAMPLES, send_modes_output, shell
+from support.universes import name_server, resident
 
 LIBRARIES = ["debian-openmpi", "debian-mpich", "intel"]
 # Intel MPI can open a port only with this, under its own launcher too.
@@ -76,6 +77,26 @@ def test_spawn(pyrun, library, build):
         pytest.skip("this build cannot spawn under its own launcher either")
     result = pyrun.ok("-np", 2, build(CHECKS), "spawn-multiple", env=SETTINGS)
     assert "5 together, total 212" in result.lines
+
+
+def test_two_jobs_of_a_universe_connect_by_name(pyrun, library, build):
+    if library == "debian-mpich":
+        pytest.skip("this build cannot open a port under its own launcher either")
+    with resident(pyrun, "-H", "localhost:2") as universe:
+        assert "2 together, total 101" in meet(universe.pyrun, build(CHECKS), SETTINGS)
+
+
+def test_two_runs_connect_through_a_name_server(pyrun, library, build):
+    if library != "intel":
+        pytest.skip("Open MPI needs one universe, and this MPICH cannot open a port")
+    with name_server(pyrun) as flags:
+        assert "2 together, total 101" in meet(pyrun.using(flags), build(CHECKS), SETTINGS)
+
+
+def test_sessions(pyrun, library, build):
+    if library == "debian-openmpi":
+        pytest.skip("Sessions came with Open MPI 5")
+    assert pyrun.ok("-np", 3, build(CHECKS), "session").stdout == sum_of(3)
 
 
 @pytest.mark.parametrize("order", ["slot", "node"])

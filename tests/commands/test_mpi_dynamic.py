@@ -1,9 +1,8 @@
 """Jobs that spawn others, and jobs that find each other by name, with either MPI library."""
 
-import uuid
-
-from support.mpi_checks import CHECKS, DYNAMIC
+from support.mpi_checks import CHECKS, DYNAMIC, meet
 from support.programs import python
+from support.universes import name_server
 from support.ways import ways
 
 TWO_NODES = ["--launcher", "local", "-H", "a:2,b:2"]
@@ -79,8 +78,19 @@ def test_a_spawn_that_fails_says_why_and_returns_an_error(pyrun, mpi):
 
 @ways("universe")
 def test_two_jobs_of_a_universe_connect_by_name(pyrun, mpi):
-    program, name = mpi.compile(CHECKS), uuid.uuid4().hex
-    server = pyrun.start("-np", 1, program, "serve", name, env=DYNAMIC)
-    server.until_output("published")
-    pyrun.ok("-np", 1, program, "visit", name, env=DYNAMIC)
-    assert outcomes(server.finished().expect(0)) == ["2 together, total 101"]
+    assert "2 together, total 101" in meet(pyrun, mpi.compile(CHECKS), DYNAMIC)
+
+
+def test_two_mpich_runs_connect_through_a_name_server(pyrun, mpich):
+    with name_server(pyrun) as flags:
+        assert "2 together, total 101" in meet(pyrun.using(flags), mpich.compile(CHECKS), DYNAMIC)
+
+
+def test_two_open_mpi_runs_are_told_that_they_need_one_universe(pyrun, openmpi):
+    with name_server(pyrun) as flags:
+        run = pyrun.using(flags, "-np", 1, openmpi.compile(CHECKS))
+        server = run.start("serve", "ocean", env=DYNAMIC)
+        server.until_output("published")
+        for result in run("visit", "ocean", env=DYNAMIC), server.finished():
+            assert result.status != 0
+            result.expect(result.status, "cannot connect", "--universe NAME")

@@ -1,5 +1,6 @@
 """The C program of mpi_checks.c, and what it prints when all is well."""
 
+import uuid
 from pathlib import Path
 
 CHECKS = Path(__file__).with_suffix(".c")
@@ -18,3 +19,12 @@ def sum_of(size):
 
 def eager_output(size):
     return f"{size * 8 * 130} messages arrived intact\n"
+
+
+def meet(pyrun, program, env):
+    """One job publishes a port, and another connects to it. Returns the first one's lines."""
+    name = uuid.uuid4().hex
+    server = pyrun.start("-np", 1, program, "serve", name, env=env)
+    server.until_output("published")
+    pyrun.ok("-np", 1, program, "visit", name, env=env)
+    return server.finished().expect(0).lines

@@ -1,6 +1,7 @@
 """A resident universe for one test, driven through `pyorted` as a user drives it."""
 
 import json
+import signal
 import uuid
 from contextlib import contextmanager
 
@@ -65,6 +66,17 @@ def resident(runner, *options):
         yield Universe(runner, name)
     finally:
         runner.pyorted("stop", name)
+
+
+@contextmanager
+def name_server(runner):
+    """`pyorted serve --names-only`. Gives the flags with which pyrun uses it."""
+    contact = runner.cwd / "names.json"
+    server = runner.spawn(BIN / "pyorted", "serve", "--names-only", "--contact-file", contact)
+    server.until(contact.exists)
+    yield "--name-server", contact
+    server.send_signal(signal.SIGTERM)
+    server.finished()
 
 
 def pretend(hosts):

@@ -167,8 +167,9 @@ class Server:
     def _forward(self, call: Call, target: str) -> None:
         def on_reply(reply: Reply) -> None:
             part = self._parts.get(call.job or 0)
-            if reply.refusal and isinstance(call.request, Spawn) and part:  # PMIx has only a code.
-                self._log(part, call.rank or 0, f"pyrun: cannot spawn. {reply.refusal.error()}")
+            if reply.refusal and part and (verb := _worth_explaining(call.request)):
+                rank = next(iter(part.ranks)) if call.rank is None else call.rank
+                self._log(part, rank, f"pyrun: cannot {verb}. {reply.refusal.error()}")
             self._answer(call.id, reply.value, reply.refusal)
 
         start = self._daemon.exchange.start
@@ -194,6 +195,13 @@ class Server:
     def _tell(self, message: Record) -> None:
         if self._host:
             self._host.send(message)
+
+
+def _worth_explaining(request: Record) -> str | None:
+    """PMIx gives a rank only a code, which for these says too little."""
+    if isinstance(request, pmix.Gather) and request.operation == "connect":
+        return "connect"
+    return "spawn" if isinstance(request, Spawn) else None
 
 
 def _namespace(part: "Part") -> pmix.Namespace:
