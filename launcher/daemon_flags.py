@@ -1,7 +1,6 @@
 """The options that say how a universe starts and links its daemons."""
 
 from pyrun.launcher.flags import DAEMONS, Flag
-from pyrun.settings import read_settings as read_settings
 
 # fmt: off
 DAEMON_FLAGS = [

@@ -13,10 +13,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from typing import TextIO
 
-from pyrun.mappers.hosts import brief, counted
+from pyrun.mappers.hosts import brief
 from pyrun.mappers.mapping import universe_hosts
 from pyrun.protocol.hostlist import expand_numbers, fold_numbers
 from pyrun.protocol.jobmap import JobMap, Seat
+from pyrun.protocol.phrases import counted
 from pyrun.protocol.placement import Placement
 from pyrun.protocol.topology import Topology
 

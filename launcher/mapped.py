@@ -1,24 +1,33 @@
-"""Showing the map that the head made, as the user asked: before a launch, or in place of one."""
+"""Showing a job's map as the user asked: before a launch, or in place of one."""
 
 import sys
 
 from pyrun.launcher import map_view
 from pyrun.launcher.invocation import DisplayOptions
+from pyrun.mappers.mapping import dry_run_nodes, map_job
 from pyrun.protocol.client import Mapped
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.placement import Placement
 from pyrun.protocol.survey import Topologies
 
 
+def show_dry_run(placement: Placement, display: DisplayOptions) -> None:
+    """The map that a launch would use, made without a daemon or a connection."""
+    nodes = dry_run_nodes(placement)
+    topologies = {node.name: node.topology for node in nodes if node.topology}
+    _show(map_job(placement, nodes), topologies, placement, display)
+
+
 def show_mapped(mapped: Mapped, placement: Placement, display: DisplayOptions) -> None:
+    """The map that the head made."""
     kinds = mapped.topologies.kinds if isinstance(mapped.topologies, Topologies) else []
     topologies = {host: topology for topology, hosts in kinds for host in hosts}
     if placement.topology:
         topologies = dict.fromkeys(mapped.map.hosts, placement.topology)
-    show_requested(mapped.map, topologies, placement, display)
+    _show(mapped.map, topologies, placement, display)
 
 
-def show_requested(
+def _show(
     jobmap: JobMap, topologies: map_view.Topologies, placement: Placement, display: DisplayOptions
 ) -> None:
     file = sys.stdout if display.dry_run else sys.stderr  # A job's stdout is its own.

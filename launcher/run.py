@@ -37,9 +37,10 @@ def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
     if invocation.check:
         return _check(invocation, own)
     if invocation.display.dry_run and not invocation.universe:
-        from pyrun.launcher.dry_run import dry_run
+        from pyrun.launcher.mapped import show_dry_run
 
-        return dry_run(invocation.spec.placement, invocation.display)
+        show_dry_run(invocation.spec.placement, invocation.display)
+        return 0
     if invocation.display.report is None or invocation.display.dry_run:
         return _open_session(invocation, own).run()
     from pyrun.launcher.report_file import run_and_report

@@ -1,11 +1,12 @@
 """The mappers that pyrun comes with."""
 
 from pyrun.mappers.dealing import Pace, deal, fill
-from pyrun.mappers.hosts import brief, counted
+from pyrun.mappers.hosts import brief
 from pyrun.mappers.mapper import AppRequest, Counts, Mapper, RankOrder
 from pyrun.mappers.slots import Room
 from pyrun.protocol.errors import MappingError
 from pyrun.protocol.hostlist import expand, natural
+from pyrun.protocol.phrases import counted
 from pyrun.protocol.placement import MAX_RANKS, Policy, RankEntry
 from pyrun.protocol.topology import LEVELS
 

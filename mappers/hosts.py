@@ -35,7 +35,3 @@ def brief(names: Iterable[str]) -> str:
     """Hosts for a message: folded, and cut short if that is still long."""
     text = fold(names) or "no host"
     return text if len(text) <= 120 else text[:117] + "..."
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

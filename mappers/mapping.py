@@ -127,17 +127,13 @@ def simple_placement(counts: Sequence[int], hosts: Sequence[str] | None = None) 
     return Placement(apps, policy=Policy(oversubscribe=True))
 
 
-def dry_run_nodes(placement: Placement, topology_source: str | None = None) -> list[NodeOffer]:
-    """Offers for a map without daemons: every host is like this machine, or like the source."""
+def dry_run_nodes(placement: Placement) -> list[NodeOffer]:
+    """Offers for a map without daemons: every host is like this machine, or like --topology."""
     import os
 
     from pyrun.mappers.machine import read_topology
 
-    topology = placement.topology or read_topology(topology_source)
+    topology = placement.topology or read_topology()
     names = [host.name for host in universe_hosts(placement)] or [os.uname().nodename]
     cores, threads = len(topology.core), len(topology.hwthread)
     return [NodeOffer(name, cores, threads, None, topology, 0, (), ()) for name in names]
-
-
-def dry_run_map(placement: Placement, topology_source: str | None = None) -> JobMap:
-    return map_job(placement, dry_run_nodes(placement, topology_source))

@@ -1,9 +1,10 @@
 """Why an app does not fit: the numbers that clash, and the flag that would help."""
 
-from pyrun.mappers.hosts import brief, counted
+from pyrun.mappers.hosts import brief
 from pyrun.mappers.mapper import AppRequest
 from pyrun.mappers.slots import Room
 from pyrun.protocol.errors import MappingError
+from pyrun.protocol.phrases import counted
 
 
 def does_not_fit(app: AppRequest, count: int, rooms: list[Room], placed: int) -> MappingError:

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from pyrun.mappers.hostfile import check_host_name, read_hostfile
-from pyrun.mappers.hosts import counted
 from pyrun.mappers.textfile import at_line, numbered_lines, read_text
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.hostlist import MAX_HOSTS, excerpt, expand, natural
+from pyrun.protocol.phrases import counted
 from pyrun.protocol.placement import MAX_RANKS, Host
 
 Environ = Mapping[str, str]

@@ -17,7 +17,7 @@ def signal_name(number: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def name_ranks(ranks: Collection[int]) -> str:

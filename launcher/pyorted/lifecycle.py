@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 import click
 
 from pyrun import client
-from pyrun.launcher.daemon_flags import DAEMON_FLAGS, read_settings
+from pyrun.launcher.daemon_flags import DAEMON_FLAGS
 from pyrun.launcher.messages import STDERR, printable, write_text
 from pyrun.launcher.options import Options
 from pyrun.launcher.placement_flags import HOST_FLAGS, placement_options
@@ -23,7 +23,6 @@ from pyrun.launcher.pyorted.display import (
     table,
 )
 from pyrun.launcher.pyorted.pyrun_flags import CommandWithFlags
-from pyrun.mappers.hosts import counted
 from pyrun.mappers.mapping import universe_hosts
 from pyrun.mappers.request import read_placement
 from pyrun.protocol import local
@@ -31,7 +30,9 @@ from pyrun.protocol.channel import Channel
 from pyrun.protocol.client import Create, Ready, Starting, Step
 from pyrun.protocol.errors import DisconnectedError, UsageError, WaitTimeoutError
 from pyrun.protocol.hostlist import fold
+from pyrun.protocol.phrases import counted
 from pyrun.protocol.status import GetStatus, NodeStatus, Status, StopUniverse
+from pyrun.settings import read_settings
 
 contact_file_option = click.option(
     "--contact-file",

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import click
 
-from pyrun.launcher.daemon_flags import DAEMON_FLAGS, read_settings
+from pyrun.launcher.daemon_flags import DAEMON_FLAGS
 from pyrun.launcher.options import Options
 from pyrun.launcher.pyorted.lifecycle import contact_file_option
 from pyrun.launcher.pyorted.pyrun_flags import CommandWithFlags
@@ -19,7 +19,7 @@ from pyrun.protocol.errors import UsageError
 from pyrun.protocol.hostlist import expand
 from pyrun.protocol.placement import Host
 from pyrun.protocol.record import Record
-from pyrun.settings import MAX_NUMBER
+from pyrun.settings import MAX_NUMBER, read_settings
 
 _HEAD_FLAGS = [f for f in DAEMON_FLAGS if f.key in ("interface", "port_range", "heartbeat_timeout")]
 

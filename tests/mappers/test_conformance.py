@@ -6,9 +6,9 @@ import pytest
 
 from pyrun.launcher.command_line import parse
 from pyrun.launcher.map_view import map_as_json
-from pyrun.mappers.mapping import dry_run_map, universe_hosts
+from pyrun.mappers.mapping import universe_hosts
 from pyrun.protocol.errors import PyrunError
-from support.maps import CONFORMANCE, cases, placement
+from support.maps import CONFORMANCE, cases, dry_run_map, placement
 
 
 def arguments(case):

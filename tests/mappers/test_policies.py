@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyrun.mappers.machine import read_topology
-from pyrun.mappers.mapping import dry_run_map, needs_topology
+from pyrun.mappers.mapping import needs_topology
 from pyrun.mappers.rankfile import parse_rankfile
 from pyrun.mappers.request import AppPlacementOptions, PlacementOptions, read_placement
 from pyrun.protocol.errors import LimitError, MappingError, PyrunError, UsageError
-from support.maps import TWO_BY_FOUR, cpus, dry_map, hosts, placement, seats
+from support.maps import TWO_BY_FOUR, cpus, dry_map, dry_run_map, hosts, placement, seats
 
 # Two packages of two cores. GPUs 0 and 1 are on the second, and 2 and 3 on the first.
 GPUS = Path(__file__).with_name("gpus.xml")

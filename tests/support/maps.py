@@ -5,7 +5,8 @@ import shlex
 from pathlib import Path
 
 from pyrun.launcher.command_line import parse
-from pyrun.mappers.mapping import dry_run_map
+from pyrun.mappers.machine import read_topology
+from pyrun.mappers.mapping import dry_run_nodes, map_job
 
 CONFORMANCE = Path(__file__).parents[1] / "mappers/conformance"
 TWO_BY_FOUR = "package:2 [numa] l3:1 core:4 pu:1"
@@ -21,8 +22,13 @@ def placement(line, env=None):
     return parse([*words, "prog"], env or {}).spec.placement
 
 
+def dry_run_map(request):
+    return map_job(request, dry_run_nodes(request))
+
+
 def dry_map(line, env=None, topology=TWO_BY_FOUR):
-    return dry_run_map(placement(line, env), str(topology))
+    request = placement(line, env)
+    return dry_run_map(request.replace(topology=request.topology or read_topology(str(topology))))
 
 
 def seats(jobmap):
