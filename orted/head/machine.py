@@ -47,6 +47,10 @@ class GraceExpired(Record):
     pass
 
 
+class OutOfTime(Record):
+    """The time limit has passed, perhaps while only output was left: no attempt may follow."""
+
+
 class RanksEnded(Record):
     job: int
     failures: list[Failure]
@@ -56,7 +60,7 @@ class OutputEnded(Record):
     job: int
 
 
-Event = JobLaunched | Fault | Forwarded | GraceExpired | RanksEnded | OutputEnded
+Event = JobLaunched | Fault | Forwarded | GraceExpired | OutOfTime | RanksEnded | OutputEnded
 
 
 class Stop(Record):
@@ -106,6 +110,9 @@ class RunMachine:
                 return self._fault(failure, number)
             case _, Forwarded(number):
                 self._intended.add(128 + number)
+                return []
+            case _, OutOfTime():
+                self._max_restarts = self.restarts
                 return []
             case State.STOPPING, GraceExpired():
                 return self._kill()

@@ -11,10 +11,10 @@ from pyrun.orted.head import machine
 from pyrun.orted.head.job import Job
 from pyrun.orted.head.machine import RunMachine, State
 from pyrun.orted.head.streams import Streams
-from pyrun.orted.running import background, log
+from pyrun.orted.running import log
 from pyrun.protocol import client, tree
 from pyrun.protocol.calls import Refusal, Reply
-from pyrun.protocol.errors import REFUSED, TIMED_OUT, MappingError, PyrunError, UsageError
+from pyrun.protocol.errors import REFUSED, MappingError, PyrunError, UsageError
 from pyrun.protocol.hostlist import fold
 from pyrun.protocol.job import JobSpec
 from pyrun.protocol.jobmap import JobMap
@@ -24,6 +24,7 @@ from pyrun.protocol.services import Port, ReservePort
 
 if TYPE_CHECKING:
     from pyrun.orted.head.head import Head
+    from pyrun.orted.head.time_limits import TimeLimits
 
 _REJOIN_POLL = 0.05
 
@@ -44,9 +45,8 @@ class Run:
         self._lost: set[str] = set()
         self._stranded: set[str] = set()  # Lost only with their parent in the tree: they rejoin.
         self._refusal: Refusal | None = None
-        self._began = 0.0
-        self._timers: dict[str, asyncio.TimerHandle | asyncio.Task[None]] = {}
-        self._stacks: list[Record] = []
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._limits: TimeLimits | None = None
         self._cancel_reservation: Callable[[], None] = lambda: None
 
     # On the way to a launch.
@@ -159,8 +159,8 @@ class Run:
             )
         )
         head.set_state(job, "starting")
-        if job is self.root:
-            self._start_clocks()
+        if job is self.root and (spec.timeout or spec.stall_timeout):
+            self._start_limits()
         if lost := [host for host in job_map.hosts if host not in head.nodes.up]:
             self.lose(lost, "It was lost as the job was launched.", time.time())
 
@@ -168,14 +168,11 @@ class Run:
         if self.spec.want_map:
             self.tell(client.Mapped(self.ticket, job_map, self.head.nodes.topologies(job_map)))
 
-    def _start_clocks(self) -> None:
-        if not self._began:
-            self._began = time.time()
-            if self.spec.timeout:
-                self._after("limit", self.spec.timeout, self._time_is_up)
-        if self.spec.stall_timeout:
-            self.streams.last_output = time.monotonic()
-            self._check_stall()
+    def _start_limits(self) -> None:
+        from pyrun.orted.head.time_limits import TimeLimits
+
+        self._limits = self._limits or TimeLimits(self, self._handle)
+        self._limits.begin_attempt()
 
     # What happens to it.
 
@@ -260,35 +257,9 @@ class Run:
         )
         self._handle(machine.Fault(failure, number or signal.SIGTERM))
 
-    def _time_is_up(self) -> None:
-        if self.machine.state is State.WAITING or self._has_processes():
-            limit = f"The job passed its time limit of {self.spec.timeout:g} s."
-            self._timers["limit"] = background(self._time_out("timeout", limit))
-
-    def _check_stall(self) -> None:
-        assert self.spec.stall_timeout
-        if (left := self.spec.stall_timeout - self.streams.silence()) > 0:
-            self._after("stall", left, self._check_stall)
-        elif self._has_processes():
-            silence = f"The job printed nothing for {self.spec.stall_timeout:g} s."
-            self._timers["stall"] = background(self._time_out("stall", silence))
-
-    async def _time_out(self, kind: FailureKind, detail: str) -> None:
-        """See where the ranks are, unless they are being stopped already, and end the job."""
-        from pyrun.orted.head.stacks import take_stacks
-
-        failure = Failure(kind, TIMED_OUT, time.time(), self.root.id, detail=detail)
-        try:
-            if self.machine.state is State.RUNNING:
-                self.step("Taking the ranks' stacks")
-                alive = [job for job in self.jobs.values() if job.state != "ended"]
-                self._stacks = [*await asyncio.gather(*(take_stacks(self.head, j) for j in alive))]
-        except PyrunError as error:
-            log(f"Cannot take the stacks of job {self.root.id}. {error}")
-        self._handle(machine.Fault(failure))
-
-    def _has_processes(self) -> bool:
-        return any(job.state != "ended" for job in self.jobs.values())
+    def alive(self) -> list[Job]:
+        """Its jobs that have processes."""
+        return [job for job in self.jobs.values() if job.state != "ended"]
 
     def step(self, text: str) -> None:
         if self.spec.want_steps:
@@ -303,16 +274,16 @@ class Run:
     def _act(self, action: machine.Action) -> None:
         match action:
             case machine.Stop(jobs, number):
-                self.step(
-                    f"Stopping the ranks with signal {int(number)} ({signal.strsignal(number)})"
-                )
+                from pyrun.protocol.phrases import signal_name
+
+                self.step(f"Stopping the ranks with {signal_name(number)}")
                 for job in jobs:
                     self.head.send(tree.StopRanks(job, int(number)))
                     self.head.set_state(self.jobs[job], "stopping")
             case machine.StartGraceTimer():
                 self._after("grace", self.spec.grace, lambda: self._handle(machine.GraceExpired()))
             case machine.Restart(failures):
-                self._cancel_timers("grace", "stall")
+                self._cancel_timers()
                 result = self._result(failures).replace(restarts=self.machine.restarts - 1)
                 self.tell(client.Restarting(self.ticket, result))
                 self.streams.close_input()
@@ -321,28 +292,27 @@ class Run:
                 self._restart(time.monotonic() + self.head.root.settings.heartbeat_timeout)
             case machine.Finish(failures):
                 self.machine.state = State.DONE
-                self._cancel_timers(*self._timers)
+                self._cancel_timers()
                 self._cancel_reservation()
                 result = self._result(failures)
                 log(f"Job {self.root.id} ended with status {result.status}.")
                 self.head.retire(self.root)
                 self.tell(client.Finished(self.ticket, result, self._refusal))
                 # With no cycle it is freed now, not by a collection that walks the whole queue.
-                del self.root.run, self.streams
+                del self.root.run, self.streams, self._limits
 
     def _result(self, failures: list[Failure]) -> JobResult:
         root, exits, self._exits = self.root, self._exits, []
         status = failures[0].status if failures else 0
         size = root.map.size if root.map else 0
-        restarts, stacks, self._stacks = self.machine.restarts, self._stacks, []
+        restarts, stacks = self.machine.restarts, self._limits.end_attempt() if self._limits else []
         return JobResult(
-            root.id, status, size, failures, exits, root.launched, time.time(), restarts
-        ).replace(stacks=stacks)
+            root.id, status, size, failures, exits, root.launched, time.time(), restarts, stacks
+        )
 
     def _after(self, name: str, delay: float, then: Callable[[], None]) -> None:
         self._timers[name] = asyncio.get_running_loop().call_later(delay, then)
 
-    def _cancel_timers(self, *names: str) -> None:
-        for name in names:
-            if timer := self._timers.pop(name, None):
-                timer.cancel()
+    def _cancel_timers(self) -> None:
+        while self._timers:
+            self._timers.popitem()[1].cancel()

@@ -9,6 +9,7 @@ from pyrun.orted.head.machine import (
     Finish,
     GraceExpired,
     JobLaunched,
+    OutOfTime,
     OutputEnded,
     RanksEnded,
     Restart,
@@ -40,6 +41,13 @@ def test_a_family_is_finished_only_when_all_its_output_is_in():
     machine = running(1, 2)
     assert end(machine, 1) == []
     assert end(machine, 2) == [Finish([])]
+
+
+def test_no_attempt_follows_a_time_limit_that_passes_while_output_is_delivered():
+    machine = running(max_restarts=3)
+    assert machine.handle(RanksEnded(1, [CRASH])) == []
+    assert machine.handle(OutOfTime()) == []
+    assert machine.handle(OutputEnded(1)) == [Finish([CRASH])]
 
 
 def test_a_failure_stops_what_is_alive_and_then_kills_it():
