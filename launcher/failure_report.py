@@ -3,20 +3,17 @@
 However many ranks the job has, the report fits a screen, unless a traceback alone is longer.
 """
 
-import os
 import re
 import signal
-import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from pyrun.launcher.messages import STDERR, painted, printable, write_text
-from pyrun.protocol.phrases import deed, headline, name_hosts, name_ranks
-from pyrun.protocol.report import Failure, JobResult
+from pyrun.launcher.messages import STDERR, painted, printable, wrapped, write_text
+from pyrun.protocol.phrases import deed, headline, name_hosts, ranks_on
+from pyrun.protocol.report import Failure, JobResult, RankExit
 
 _TAIL_LINES = 6
 _LONGEST_LINE = 500
 _LATER_FAILURES = 3
-_NARROWEST = 20  # Columns. A terminal that nobody has sized claims to have none.
 _SCREENFUL = 22  # Lines. After more, the headline has scrolled away and is said again.
 _INDENT = "  "
 _GUTTER = _INDENT + "| "
@@ -30,21 +27,23 @@ def show_failure(result: JobResult) -> None:
     cause, *later = result.failures
     title = headline(cause, result.job)
     first = f"pyrun: {title}." if title else f"pyrun: {cause.detail}"
-    lines = [painted(line, "alarm", STDERR) for line in _wrapped(first, "")]
+    lines = [painted(line, "alarm", STDERR) for line in _prose(first, "")]
     for text in cause.detail if title else "", cause.remedy:
-        lines += _wrapped(text)
+        lines += _prose(text)
     lines += _quoted(_tail(cause))
-    for text in (*_alike(cause), *_later(result, later), *_stopped(result)):
-        lines += _wrapped(text)
+    for text in (*_alike(result), *_later(result, later), *_stopped(result)):
+        lines += _prose(text)
     if len(lines) > _SCREENFUL and title:
-        again = _wrapped(f"pyrun: The cause, as above: {title}.", "")
+        again = _prose(f"pyrun: The cause, as above: {title}.", "")
         lines += [painted(line, "alarm", STDERR) for line in again]
     write_text("".join(f"{line}\n" for line in lines))
 
 
-def _alike(cause: Failure) -> Iterator[str]:
+def _alike(result: JobResult) -> Iterator[str]:
+    cause = result.failures[0]
     if len(cause.ranks) > 1 and cause.kind != "node":
-        yield f"In all, {name_ranks(cause.ranks)} on {name_hosts(cause.hosts)} failed in this way."
+        who = ranks_on(cause.ranks, cause.hosts, cause.job, result.job)
+        yield f"In all, {who} failed in this way."
 
 
 def _later(result: JobResult, failures: list[Failure]) -> Iterator[str]:
@@ -52,42 +51,47 @@ def _later(result: JobResult, failures: list[Failure]) -> Iterator[str]:
     for failure in failures[:_LATER_FAILURES]:
         what = headline(failure, result.job).replace("The", "the", 1)
         if len(failure.ranks) > 1 and failure.kind != "node":
-            job = f" of spawned job {failure.job}" * (failure.job != result.job)
-            who = f"{name_ranks(failure.ranks)}{job} on {name_hosts(failure.hosts)}"
+            who = ranks_on(failure.ranks, failure.hosts, failure.job, result.job)
             what = f"{who} {deed(failure, plural=True)}"
         words = failure.detail or next(reversed(_lines_of(failure.tail)), "").strip()
         text = ": ".join(filter(None, (what, _clipped(words, 120)))) + "." * (not words)
         yield f"{_duration(failure.time - result.failures[0].time)} later, {text}"
     shown = result.failures[: 1 + _LATER_FAILURES]
-    named = {rank for each in shown if each.job == result.job for rank in each.ranks}
-    rest = {
-        done.rank: node.host
-        for node in result.exits
-        for done in node.exits()
-        if node.job == result.job and done.returncode and not done.stopped
-        if done.rank not in named
-    }
+    named = {(each.job, rank) for each in shown for rank in each.ranks}
+    rest = _whom(
+        result,
+        lambda job, done: (
+            bool(done.returncode) and not done.stopped and (job, done.rank) not in named
+        ),
+    )
     if rest:
-        yield f"Later still, {_ranks_on(rest)} failed too."
+        yield f"Later still, {rest} failed too."
 
 
 def _stopped(result: JobResult) -> Iterator[str]:
-    stopped: dict[int, str] = {}
-    killed: dict[int, str] = {}
-    for node in result.exits:
-        for done in node.exits():
-            if done.stopped and node.job == result.job:
-                (killed if done.returncode == -signal.SIGKILL else stopped)[done.rank] = node.host
+    stopped = _whom(result, lambda _, done: done.stopped and done.returncode != -signal.SIGKILL)
+    killed = _whom(result, lambda _, done: done.stopped and done.returncode == -signal.SIGKILL)
     cause = result.failures[0]
     asked_for = cause.signal if cause.kind == "interrupt" else 0
     if stopped and not asked_for:
-        yield f"pyrun then stopped {_ranks_on(stopped)}."
+        yield f"pyrun then stopped {stopped}."
     if killed and asked_for != signal.SIGKILL:
-        yield f"pyrun had to kill {_ranks_on(killed)} with SIGKILL."
+        yield f"pyrun had to kill {killed} with SIGKILL."
 
 
-def _ranks_on(hosts_by_rank: dict[int, str]) -> str:
-    return f"{name_ranks(hosts_by_rank)} on {name_hosts(hosts_by_rank.values())}"
+def _whom(result: JobResult, chosen: Callable[[int, RankExit], bool]) -> str:
+    """Names the ranks that are chosen by their job and exit: the job's own, then those spawned."""
+    jobs: dict[int, dict[int, str]] = {result.job: {}}
+    for node in result.exits:
+        for done in node.exits():
+            if chosen(node.job, done):
+                jobs.setdefault(node.job, {})[done.rank] = node.host
+    names = []
+    if len(jobs) > 2:
+        spawned = [host for job in list(jobs)[1:] for host in jobs.pop(job).values()]
+        names.append(f"{len(spawned)} ranks of spawned jobs on {name_hosts(spawned)}")
+    names[:0] = (ranks_on(own, own.values(), job, result.job) for job, own in jobs.items() if own)
+    return ", and ".join(names)
 
 
 def _tail(failure: Failure) -> list[str]:
@@ -117,10 +121,10 @@ def _clipped(text: str, room: int) -> str:
     return text if len(text) <= room else text[: room - 3] + "..."
 
 
-def _wrapped(text: str, indent: str = _INDENT) -> list[str]:
+def _prose(text: str, indent: str = _INDENT) -> list[str]:
     """On a terminal, broken between words. In a log a sentence stays on one line, for grep."""
     paragraphs = printable(text).splitlines()
-    return [line for each in paragraphs for line in _fitted(each, indent, indent + _INDENT)]
+    return [line for each in paragraphs for line in wrapped(each, STDERR, indent, indent + _INDENT)]
 
 
 def _quoted(lines: list[str]) -> list[str]:
@@ -128,22 +132,10 @@ def _quoted(lines: list[str]) -> list[str]:
     return [
         piece
         for line in lines
-        for piece in ([_GUTTER + line] if line[:1] in " \t" else _fitted(line, _GUTTER, _GUTTER))
+        for piece in (
+            [_GUTTER + line] if line[:1] in " \t" else wrapped(line, STDERR, _GUTTER, _GUTTER)
+        )
     ]
-
-
-def _fitted(line: str, first: str, rest: str) -> list[str]:
-    """`first` and `rest` begin the lines."""
-    try:
-        width = os.get_terminal_size(STDERR).columns
-    except OSError:
-        width = 0
-    if width < _NARROWEST:
-        return [first + line]
-    wrapper = textwrap.TextWrapper(
-        width, first, rest, break_long_words=False, break_on_hyphens=False
-    )
-    return wrapper.wrap(line)
 
 
 def _duration(seconds: float) -> str:

@@ -1,11 +1,13 @@
-"""pyrun's own words on stderr, and the blocking writes that all its output goes through."""
+"""pyrun's own words, and the blocking writes that all its output goes through."""
 
 import os
 import select
 
 from pyrun.protocol.errors import PyrunError
 
-STDERR = 2
+STDOUT, STDERR = 1, 2
+STREAM_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
+_NARROWEST = 20  # Columns. A terminal that nobody has sized claims to have none.
 _STYLES = {
     "alarm": "1;31",  # Bold red.
     "warning": "33",  # Yellow.
@@ -14,6 +16,10 @@ _STYLES = {
     "strong": "1",
     "faint": "2",
 }
+
+
+class WriteError(PyrunError):
+    """Output is being lost."""
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -28,6 +34,16 @@ def write_all(descriptor: int, data: bytes) -> None:
             poller.poll()
 
 
+def write_stream(stream: int, data: bytes | str) -> None:
+    """For what must not be lost. Raises WriteError, or BrokenPipeError for a closed pipe."""
+    try:
+        write_all(stream, data.encode(errors="backslashreplace") if isinstance(data, str) else data)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise WriteError(f"Cannot write to {STREAM_NAMES[stream]}: {error.strerror}.") from None
+
+
 def write_text(text: str) -> None:
     try:
         write_all(STDERR, text.encode(errors="backslashreplace"))
@@ -36,18 +52,26 @@ def write_text(text: str) -> None:
 
 
 def say(text: str, command: str = "pyrun") -> None:
-    """On a terminal, lines break between words, so that a flag or a path can be copied whole."""
     lines = f"{command}: {printable(text)}".split("\n")
-    if columns := terminal_width(STDERR):
-        import textwrap
-
-        wrapper = textwrap.TextWrapper(columns, break_long_words=False, break_on_hyphens=False)
-        lines = list(map(wrapper.fill, lines))
-    write_text("".join(f"{line}\n" for line in lines))
+    write_text("".join(f"{piece}\n" for line in lines for piece in wrapped(line, STDERR) or [""]))
 
 
 def show_error(error: PyrunError, command: str = "pyrun") -> None:
     say(f"{error.message}\n{error.remedy}".rstrip(), command)
+
+
+def wrapped(line: str, descriptor: int, first: str = "", rest: str = "") -> list[str]:
+    """Broken between words on a terminal, so that a flag or a path can be copied whole.
+
+    In a log a sentence stays on one line, for grep. `first` and `rest` begin the lines.
+    """
+    if (columns := terminal_width(descriptor)) < _NARROWEST:
+        return [first + line]
+    import textwrap
+
+    return textwrap.TextWrapper(
+        columns, first, rest, break_long_words=False, break_on_hyphens=False
+    ).wrap(line)
 
 
 def terminal_width(descriptor: int) -> int:

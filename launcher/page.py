@@ -3,9 +3,7 @@
 All text is made printable here, for much of it comes from ranks and hosts.
 """
 
-import textwrap
-
-from pyrun.launcher.messages import painted, printable, terminal_width
+from pyrun.launcher.messages import painted, printable, terminal_width, wrapped
 
 _NARROWEST = 20
 
@@ -43,10 +41,9 @@ class Page:
 
     def _wrap(self, text: str, indent: int, hang: int) -> list[str]:
         text = _one_line(text)
-        if not self._columns:
-            return [text] if text else []
-        room = max(self._columns - indent, _NARROWEST)
-        return textwrap.wrap(text, room, subsequent_indent=" " * hang, break_on_hyphens=False)
+        margin = " " * indent
+        lines = wrapped(text, self._descriptor, margin, margin + " " * hang) if text else []
+        return [line[indent:] for line in lines]
 
     def _add(self, text: str, indent: int, style: str) -> None:
         self._lines.append(

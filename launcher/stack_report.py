@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from pyrun.launcher.messages import STDERR, write_text
 from pyrun.launcher.page import Page
-from pyrun.protocol.phrases import counted, name_hosts, name_ranks
+from pyrun.protocol.phrases import counted, name_hosts, ranks_on
 from pyrun.protocol.report import JobResult
 from pyrun.protocol.stacks import Frame, StackGroup, Stacks, Wait
 
@@ -42,7 +42,7 @@ def write_stacks(page: Page, stacks: Stacks, for_all: str) -> None:
         page.blank()
         for group in middle[:_IN_BRIEF]:
             place = _place(group.frames[-1]) if group.frames else ", ".join(group.states)
-            page.text(f"{_ranks_on(group.ranks, group.hosts)}: {place}", 2, hang=2)
+            page.text(f"{ranks_on(group.ranks, group.hosts)}: {place}", 2, hang=2)
         if rest := middle[_IN_BRIEF:]:
             ranks = counted(sum(len(group.ranks) for group in rest), "rank")
             page.text(f"And {ranks} in {counted(len(rest), 'other place')}: see {for_all}.", 2)
@@ -59,7 +59,7 @@ def write_stacks(page: Page, stacks: Stacks, for_all: str) -> None:
 
 def _write_group(page: Page, group: StackGroup, above: list[Frame]) -> None:
     several = len(group.ranks) > 1
-    who = _ranks_on(group.ranks, group.hosts)
+    who = ranks_on(group.ranks, group.hosts)
     pid = f"pid {group.pid}" if group.pid and not several else ""
     facts = filter(None, (group.program, pid, " or ".join(group.states)))
     page.blank()
@@ -113,12 +113,8 @@ def _place(frame: Frame) -> str:
 
 
 def _absence(wait: Wait) -> str:
-    place, who = _PLACES.get(wait.place, wait.place), _ranks_on(wait.absent, wait.hosts)
+    place, who = _PLACES.get(wait.place, wait.place), ranks_on(wait.absent, wait.hosts)
     if not wait.exact:
         return f"Not all of {who} have reached {place}, where others wait."
     verb = "have" if len(wait.absent) > 1 else "has"
     return f"{who[0].upper()}{who[1:]} {verb} not reached {place}, where others wait."
-
-
-def _ranks_on(ranks: list[int], hosts: list[str]) -> str:
-    return f"{name_ranks(ranks)} on {name_hosts(hosts)}"

@@ -40,22 +40,30 @@ def name_hosts(hosts: Collection[str]) -> str:
     return folded
 
 
+def ranks_on(
+    ranks: Collection[int], hosts: Collection[str], job: int = 0, submitted_job: int = 0
+) -> str:
+    """`ranks 0-7 on node[01-02]`, or `rank 0 of spawned job 2 on node01`."""
+    return f"{name_ranks(ranks)}{_of_job(job, submitted_job)} on {name_hosts(hosts)}"
+
+
 def headline(failure: Failure, submitted_job: int) -> str:
     """What happened first and to whom, with no full stop; or nothing, if `detail` says it all."""
     match failure.kind:
         case "start":
             return f"The job could not start on {name_hosts(failure.hosts)}"
         case "node" if failure.ranks:
-            return f"The job lost {name_hosts(failure.hosts)}, with {name_ranks(failure.ranks)}"
+            whom = name_ranks(failure.ranks) + _of_job(failure.job, submitted_job)
+            return f"The job lost {name_hosts(failure.hosts)}, with {whom}"
         case "node":
             return f"The job failed on {name_hosts(failure.hosts)}"
         case "interrupt":
             return f"The job was ended by {signal_name(failure.signal)}"
         case "timeout" | "stall" | "refused":
             return ""
-    spawned = f" of spawned job {failure.job}" * (failure.job != submitted_job)
+    who = ranks_on(failure.ranks[:1], failure.hosts[:1], failure.job, submitted_job)
     pid = f" (pid {failure.pid})" * bool(failure.pid)
-    return f"rank {failure.ranks[0]}{spawned} on {failure.hosts[0]}{pid} {deed(failure)}"
+    return f"{who}{pid} {deed(failure)}"
 
 
 def deed(failure: Failure, plural: bool = False) -> str:
@@ -72,6 +80,10 @@ def deed(failure: Failure, plural: bool = False) -> str:
         case "deserted":
             return "exited too soon"
     return f"exited with status {failure.status}"
+
+
+def _of_job(job: int, submitted_job: int) -> str:
+    return f" of spawned job {job}" * (job != submitted_job)
 
 
 def _shortened(folded: str) -> str:

@@ -48,6 +48,25 @@ def test_the_report_stays_short_when_every_rank_fails_differently(pyrun):
     result.expect(result.status, "later still")
 
 
+@pytest.mark.parametrize(
+    ("jobs", "stopped"), [(1, "rank 0 of spawned job 2 on a"), (3, "5 ranks of spawned jobs on a")]
+)
+def test_the_ranks_of_spawned_jobs_are_accounted_for(pyrun, jobs, stopped):
+    program = python(f"""
+        import pyrun
+        me = pyrun.init()
+        child = "[ $PYRUN_JOB$PYRUN_RANK = 21 ] || exec sleep 600; "
+        child += "until [ -e go ]; do sleep 0.02; done; exit 3"
+        for _ in range({jobs}): me.spawn(["sh", "-c", child], np=2)
+        open("go", "w").close()
+        time.sleep(600)
+    """)
+    result = pyrun("--launcher", "local", "-H", "a:8", "-np", 1, "--report", "out.json", program)
+    result.expect(3, "rank 1 of spawned job 2 on a", f"stopped rank 0 on a, and {stopped}.")
+    states = [each["state"] for each in read(pyrun)["spawned"]]
+    assert states == ["stopped", "failed", *["stopped"] * (2 * jobs - 2)]
+
+
 def test_a_rank_that_has_to_be_killed_is_named(pyrun):
     program = shell("""
         [ $PYRUN_RANK = 0 ] && { trap "" TERM; touch ready; exec sleep 600; }
