@@ -15,16 +15,17 @@ from pyrun.orted.node.collectives import Collectives
 from pyrun.orted.node.dialects import DIALECTS, Dialect
 from pyrun.orted.node.output import OutputReader, Stream
 from pyrun.orted.node.shepherds import Shepherd
-from pyrun.orted.node.starting import Starter, could_start, explain_unstartable
+from pyrun.orted.node.starting import MissingScript, Starter, could_start, explain_unstartable
 from pyrun.orted.node.stdin import StdinWriter
 from pyrun.protocol import tree
-from pyrun.protocol.errors import REFUSED, PyrunError
+from pyrun.protocol.errors import NOT_FOUND, REFUSED, PyrunError
 from pyrun.protocol.jobmap import Seat
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, FailureKind, NodeExits, RankExit, merge_failures
 
 if TYPE_CHECKING:
     from pyrun.orted.node.daemon import Daemon
+    from pyrun.orted.node.preloading import Preloading
 
 _BATCHES_AHEAD = 2  # One is being spawned while we prepare the next.
 
@@ -61,10 +62,11 @@ class Part:
         self.stopping = False
         self.ended = False  # No process is left.
         self.shepherd: Shepherd | None = None
+        self.preloading: Preloading | None = None
         self._up = up
         self._failures: list[Failure] = []
         self._starter: Starter | None = None
-        self._preloading: asyncio.Future[Shepherd | None] | None = None
+        self._warming: asyncio.Future[Shepherd | None] | None = None
         self._batches: Iterator[tuple[tuple[Any, ...], list[int]]] = iter(())
         self._ordered = 0  # Batches that the shepherd has yet to confirm.
         self._started = False
@@ -134,14 +136,15 @@ class Part:
     def start(self) -> None:
         try:
             self._starter = Starter(self, self.daemon.context_for(self.launch))
+            self._starter.check_scripts()
             self.dialects = [dialect(self) for dialect in DIALECTS]
             settings = self._starter.settings()
             if self.launch.spec.preload:
                 from pyrun.orted.node.preloading import Preloading
 
-                preloading = Preloading(self, self._starter, settings)
-                self._preloading = asyncio.ensure_future(preloading.shepherd())
-                self._preloading.add_done_callback(lambda done: self._preloaded(done, settings))
+                self.preloading = Preloading(self, self._starter, settings)
+                self._warming = asyncio.ensure_future(self.preloading.shepherd())
+                self._warming.add_done_callback(lambda done: self._preloaded(done, settings))
                 return
             shepherd = self.daemon.shepherds.lease()
         except Exception as error:
@@ -152,7 +155,7 @@ class Part:
         self._lead(shepherd, settings)
 
     def _preloaded(self, done: "asyncio.Future[Shepherd | None]", settings: dict[str, Any]) -> None:
-        shepherd = None
+        shepherd = self.preloading = None
         try:
             shepherd = None if done.cancelled() else done.result()
         except Exception as error:
@@ -195,8 +198,8 @@ class Part:
         self._batches = iter(())
         if self.shepherd:
             self.shepherd.send(("stop", int(number)))
-        elif self._preloading:
-            self._preloading.cancel()
+        elif self._warming:
+            self._warming.cancel()
 
     def _forget(self) -> None:
         """Also when the daemon has lost its parent, and the ranks may still be running."""
@@ -303,7 +306,8 @@ class Part:
         elif not isinstance(error, PyrunError):
             traceback.print_exception(error)
             error = PyrunError(f"A bug in pyrun failed the launch: {error!r}.", "Please report it.")
-        self.fail("start", REFUSED, None, error.message, error.remedy)
+        status = NOT_FOUND if isinstance(error, MissingScript) else REFUSED
+        self.fail("start", status, None, error.message, error.remedy)
 
     def _remove_scratch(self) -> None:
         if self._starter and self._starter.scratch:

@@ -101,12 +101,19 @@ class Preloading:
             self._environment[raw(_THREADS)] = raw(threads)
         self._argv = [*map(raw, commands[0].interpreter), _BOOT]
         self._cwd = settings["apps"][self._app][1]
+        self._slot: _Slot | None = None  # While we wait for it, or talk to it.
+
+    @property
+    def awaited_pid(self) -> int | None:
+        """That of the warm process, while it keeps this job's ranks from starting."""
+        process = self._slot and self._slot.process
+        return process.pid if process and process.alive else None
 
     async def shepherd(self) -> Shepherd | None:
         """None if the job has been failed."""
         slots = _slots.setdefault(self._shepherds, {})
         key = self._key()
-        slot = slots[key] = slots.pop(key, _Slot())
+        slot = self._slot = slots[key] = slots.pop(key, _Slot())
         slot.users += 1
         try:
             async with slot.turn:
@@ -116,6 +123,7 @@ class Preloading:
             return None
         finally:
             slot.users -= 1
+            self._slot = None
             idle = [key for key, each in slots.items() if not each.users]
             for key in [key for key in idle if not slots[key].process]:
                 idle.remove(key)

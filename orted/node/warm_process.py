@@ -45,6 +45,10 @@ class WarmProcess:
         self._process.gone.add_done_callback(lambda _: self._close_streams())
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def alive(self) -> bool:
         return self._process.alive
 

@@ -11,6 +11,7 @@ from textwrap import dedent
 import pytest
 
 from support import processes
+from support.hangs import stacks_of
 from support.mpi_checks import QUICK
 from support.needs import need, need_program
 from support.programs import python
@@ -345,6 +346,19 @@ def test_an_import_that_hangs_can_be_ended(pyrun, preloading, write, number):
     job.send_signal(number)
     assert job.finished().status in (-number, 128 + number)
     pyrun.until_nothing_is_left()
+
+
+def test_an_import_that_hangs_shows_its_stack(pyrun, preloading, write):
+    write(
+        "mod.py", "import time\ndef fetch(): open('imports', 'w').close(); time.sleep(600)\nfetch()"
+    )
+    job = preloading.start("-np", 2, python("pass"))
+    job.until((pyrun.cwd / "imports").exists)
+    [group] = stacks_of(pyrun, job)["groups"]
+    job.send_signal(signal.SIGTERM)
+    job.finished()
+    assert group["ranks"] == [0, 1] and "--preload" in group["note"]
+    assert [frame["function"] for frame in group["frames"]] == ["<module>", "fetch"]
 
 
 def test_what_an_import_started_does_not_outlive_the_run(pyrun, preloading, write):

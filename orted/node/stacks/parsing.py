@@ -104,6 +104,8 @@ def _users_part(innermost_first: list[Frame]) -> list[Frame]:
         )
         if frame.file.startswith(_INSIDE) or (starts and not frames):
             continue
+        if frames and frames[-1].file.startswith("<frozen importlib."):
+            frames.pop()  # As in a traceback, unless it is the innermost call.
         if frame.file.startswith(_API) or "-packages/pyrun/" in frame.file:
             return frames or [_IN_PYRUN]
         frames.append(frame)

@@ -15,6 +15,7 @@ from pyrun.protocol.phrases import signal_name
 from pyrun.protocol.stacks import Frame, StackGroup, Stacks, TakeStacks, Wait, merge_stacks
 
 _LATE = Finding(note="There was no time left to take a stack.")
+_IMPORTING = "Not started yet: this is the process that imports the modules of --preload."
 _SOURCE_TIME = 0.5
 _LONGEST_SOURCE = 200
 
@@ -75,6 +76,12 @@ class Service:
                 findings[rank.rank] = await tools.look_at(processes[rank.rank], rank.stderr)
 
         tools = await asyncio.to_thread(prepare)
+        if part.preloading and (pid := part.preloading.awaited_pid):
+            process = await asyncio.to_thread(worker_of, pid, {})
+            finding = await tools.look_at(process, None)
+            note = f"{_IMPORTING} {finding.note}".rstrip()
+            processes.update(dict.fromkeys(part.ranks, process))
+            findings.update(dict.fromkeys(part.ranks, finding._replace(note=note)))
         # Those that others wait for come first: there may not be time for all.
         awaited = {rank for late in part.collectives.absent().values() for rank in late}
         async with asyncio.TaskGroup() as tasks:
