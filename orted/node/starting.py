@@ -10,7 +10,15 @@ from pyrun.orted.inside.orders import MAX_DESCRIPTORS, PMI_FD
 from pyrun.orted.node.environment import NodeContext, app_environment, rank_environment
 from pyrun.orted.node.hooking import hook, unhooked
 from pyrun.orted.node.output import open_terminal
-from pyrun.protocol.errors import NOT_EXECUTABLE, NOT_FOUND, REFUSED, LimitError, UsageError
+from pyrun.orted.node.python_command import is_python_name
+from pyrun.protocol.errors import (
+    NOT_EXECUTABLE,
+    NOT_FOUND,
+    REFUSED,
+    LimitError,
+    PyrunError,
+    UsageError,
+)
 from pyrun.protocol.job import STDIN_ALL, App, JobSpec
 from pyrun.protocol.tree import RETURNED, STDERR, STDOUT
 
@@ -22,6 +30,11 @@ _PER_RANK = 3  # Descriptors that the daemon holds,
 _SPARE = 48  # and those that it needs besides.
 # The others are often set low on a login host, to keep work off it, and would starve a job.
 _LIMITS_FOR_ALL_HOSTS = (resource.RLIMIT_CORE, resource.RLIMIT_STACK, resource.RLIMIT_NOFILE)
+_CHECK_THE_PATH = "Check the path; --ship sends a file to hosts that lack it."
+
+
+class MissingScript(PyrunError):
+    """The interpreter would start, and each rank would say the same."""
 
 
 class Starter:
@@ -39,6 +52,14 @@ class Starter:
             self.apps = [ship.use_copies(app, spec.ship, self.scratch) for app in spec.apps]
         self._environments = [app_environment(part.launch, app, node) for app in self.apps]
         self.commands = list(map(unhooked if spec.preload else hook, self.apps, self._environments))
+
+    def check_scripts(self) -> None:
+        """Any other interpreter may be a wrapper, which sees other files than we do."""
+        for app in (self.apps[index] for index in {r.seat.app for r in self._part.ranks.values()}):
+            if app.python and is_python_name(app.argv[0]) and app.argv[1].endswith(".py"):
+                path = raw(os.path.join(app.cwd, app.argv[1]))
+                if not os.path.exists(path) and os.path.isdir(raw(app.cwd)):
+                    raise MissingScript(f"Cannot run {app.argv[1]}: not found.", _CHECK_THE_PATH)
 
     def settings(self) -> dict[str, Any]:
         """For the shepherd's Spawner."""
@@ -145,7 +166,7 @@ def explain_unstartable(app: App, what: str, number: int) -> tuple[int, str, str
         remedy = "Check its #! line, which must not end in a carriage return."
         return NOT_EXECUTABLE, f"Cannot run {program}: its interpreter was not found.", remedy
     if number in (errno.ENOENT, errno.ENOTDIR):
-        return NOT_FOUND, cause, "Check the path; --ship sends a file to hosts that lack it."
+        return NOT_FOUND, cause, _CHECK_THE_PATH
     if number == errno.EACCES:
         return NOT_EXECUTABLE, cause, "It must be an executable file: see chmod +x."
     if number in (errno.EAGAIN, errno.ENOMEM):

@@ -83,7 +83,9 @@ def test_keep_going_lets_the_others_finish(pyrun):
 
 
 @every_way
-@pytest.mark.parametrize(("program", "status"), [("no-such-program", 127), ("./plain-file", 126)])
+@pytest.mark.parametrize(
+    ("program", "status"), [("no-such-program", 127), ("no_such.py", 127), ("./plain-file", 126)]
+)
 def test_a_program_that_cannot_start_gives_one_message(pyrun, tmp_path, program, status):
     (tmp_path / "plain-file").write_text("#!/bin/sh\n")
     result = pyrun("-np", 8, program).expect(status, program)
