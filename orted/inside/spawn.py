@@ -39,6 +39,7 @@ class Spawner:
         self._mem_bind = settings["mem_bind"]
         self._scratch = settings["scratch"]
         self._own_cpus = self._cpus = tuple(sorted(os.sched_getaffinity(0)))
+        self._memory_cpus: tuple[int, ...] | None = None
         self._own_limits: dict[int, tuple[int, int]] = {}
         self._app = -1
         self._command: tuple[bytes, list[bytes]] = b"", []
@@ -58,6 +59,7 @@ class Spawner:
             self._enter(app)
         try:
             self._bind(cpus or self._own_cpus)
+            self._bind_memory(self._cpus if self._mem_bind else None)
             return self.start({**self.apps[app][2], **variables}, descriptors)
         except OSError as error:
             raise Unstartable("program", error.errno) from None
@@ -85,6 +87,7 @@ class Spawner:
     def restore(self) -> None:
         os.chdir("/")
         self._bind(self._own_cpus)
+        self._bind_memory(None)
         if self.reusable:
             for number, limits in self._own_limits.items():
                 resource.setrlimit(number, limits)
@@ -106,10 +109,13 @@ class Spawner:
         if cpus != self._cpus:
             os.sched_setaffinity(0, cpus)
             self._cpus = cpus
-            if self._mem_bind:
-                from .memory_policy import bind_memory
 
-                bind_memory(None if cpus is self._own_cpus else cpus)
+    def _bind_memory(self, cpus: tuple[int, ...] | None) -> None:
+        if cpus != self._memory_cpus:
+            from .memory_policy import bind_memory
+
+            bind_memory(cpus)
+            self._memory_cpus = cpus
 
     def _limit(self, number: int, soft: int, hard: int | None) -> None:
         own = resource.getrlimit(number)

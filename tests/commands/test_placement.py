@@ -54,9 +54,10 @@ def test_a_launch_uses_the_map_of_the_dry_run(pyrun, two_cores):
     assert pyrun.ok(line).lines == expected
 
 
-def test_memory_is_bound_when_asked(pyrun):
+@pytest.mark.parametrize("level", ["core", "numa", "none"])
+def test_memory_is_bound_when_asked(pyrun, level):
     need(os.path.exists("/proc/self/numa_maps"), "this kernel has no NUMA support")
-    policy = ["-n", 1, "--bind-to", "core", "head", "-1", "/proc/self/numa_maps"]
+    policy = ["-n", 1, "--bind-to", level, "head", "-1", "/proc/self/numa_maps"]
     assert pyrun.ok(policy).stdout.split()[1] == "default"
     assert pyrun.ok("--mem-bind", "local", policy).stdout.split()[1].startswith("bind:")
 
