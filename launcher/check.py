@@ -6,7 +6,7 @@ from typing import cast
 from pyrun.client import ask
 from pyrun.launcher.check_verdicts import judge
 from pyrun.launcher.invocation import Invocation
-from pyrun.launcher.messages import STDERR, say, write_text
+from pyrun.launcher.messages import STDERR, STDOUT, say, write_stream, write_text
 from pyrun.launcher.page import Page
 from pyrun.protocol import client
 from pyrun.protocol.channel import Channel
@@ -14,7 +14,6 @@ from pyrun.protocol.check import Check, Finding, Findings
 from pyrun.protocol.errors import REFUSED
 from pyrun.protocol.phrases import counted, name_hosts
 
-_STDOUT = 1
 _MARKS = {"ok": ("ok", "good"), "warning": ("warn", "warning"), "failed": ("FAIL", "alarm")}
 _MARGIN = 17
 _MOST_ALIKE = 6  # Rows for one topic and verdict.
@@ -52,11 +51,11 @@ def _print_json(rows: list[Finding]) -> None:
 
     names = "topic", "verdict", "hosts", "text", "remedy"
     findings = [{name: getattr(row, name) for name in names} for row in rows]
-    print(json.dumps({"findings": findings}, indent=2), flush=True)
+    write_stream(STDOUT, json.dumps({"findings": findings}, indent=2) + "\n")
 
 
 def _show(rows: list[Finding]) -> None:
-    page = Page(_STDOUT)
+    page = Page(STDOUT)
     reached = {host for row in rows if row.topic == "python" for host in row.hosts}
     alike: dict[tuple[str, str], list[Finding]] = {}
     for row in rows:
@@ -79,4 +78,4 @@ def _show(rows: list[Finding]) -> None:
     page.blank()
     problems, style = (counted(failed, "problem"), "alarm") if failed else ("No problems", "strong")
     page.text(f"{problems}{warnings}. No rank was started.", style=style)
-    print(page, end="", flush=True)
+    write_stream(STDOUT, str(page))

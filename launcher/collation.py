@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from pyrun.launcher.invocation import DisplayOptions
-from pyrun.launcher.messages import painted, printable
+from pyrun.launcher.messages import painted, printable, write_stream
 from pyrun.launcher.output import Screen
 from pyrun.protocol.client import Printed
 from pyrun.protocol.hostlist import fold_numbers
@@ -143,7 +143,7 @@ class CollatingScreen(Screen):
             if prefix := self._prefix(batch.time, family_number, fold_numbers(ranks), stream):
                 text = prefix + text[:-1].replace(b"\n", b"\n" + prefix) + b"\n"
             pieces.append(text)
-        self.put(stream, b"".join(pieces))
+        write_stream(stream, b"".join(pieces))
 
     def _header(self, family_number: int, stream: int, ranks: list[int]) -> bytes:
         job_map = self._jobs[family_number][0]

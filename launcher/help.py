@@ -9,6 +9,7 @@ import click
 from click.shell_completion import CompletionItem, shell_complete
 
 from pyrun.launcher.flags import TOPICS, Flag
+from pyrun.launcher.messages import STDOUT, write_stream
 from pyrun.launcher.options import MissingValue, OptionReader
 from pyrun.protocol import local
 from pyrun.protocol.errors import UsageError
@@ -64,7 +65,7 @@ class FlagCommand(click.Command):
         return []
 
     def invoke(self, ctx: click.Context) -> None:
-        click.echo(ctx.get_help() if ctx.obj.options.get("help") else VERSION)
+        write_stream(STDOUT, (ctx.get_help() if ctx.obj.options.get("help") else VERSION) + "\n")
 
     def get_help(self, ctx: click.Context) -> str:
         return super().get_help(ctx).replace(_UNBREAKABLE, "-")

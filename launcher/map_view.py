@@ -11,8 +11,8 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
-from typing import TextIO
 
+from pyrun.launcher.messages import write_stream
 from pyrun.mappers.hosts import brief
 from pyrun.mappers.mapping import universe_hosts
 from pyrun.protocol.hostlist import expand_numbers, fold_numbers
@@ -29,7 +29,7 @@ _ROWS_OF_CORES = 12  # In one picture; a larger node is drawn without its middle
 _WIDEST_CELL = 12
 
 
-def show_map(jobmap: JobMap, topologies: Topologies, file: TextIO) -> None:
+def show_map(jobmap: JobMap, topologies: Topologies, stream: int) -> None:
     """Draw each kind of node once. One whose topology is not known gets only its heading."""
     width = max(40, shutil.get_terminal_size().columns)
     lines = [f"{counted(jobmap.size, 'rank')} on {counted(len(jobmap.hosts), 'node')}"]
@@ -50,7 +50,7 @@ def show_map(jobmap: JobMap, topologies: Topologies, file: TextIO) -> None:
             lines += "", heading, *_picture(jobmap.on(hosts[0]), topology, width)
         else:
             lines += ["", heading] if index == 0 or lines[-1].startswith(" ") else [heading]
-    _write(lines, file)
+    _write(lines, stream)
 
 
 def _kinds(jobmap: JobMap, topologies: Topologies) -> list[list[str]]:
@@ -155,7 +155,7 @@ def _gpu_names(seat: Seat, topology: Topology | None) -> str:
     return ",".join(topology.gpus[index].name if topology else str(index) for index in seat.gpus)
 
 
-def show_bindings(jobmap: JobMap, topologies: Topologies, file: TextIO) -> None:
+def show_bindings(jobmap: JobMap, topologies: Topologies, stream: int) -> None:
     """A line for each rank. CPUs are the operating system's numbers, as taskset shows them."""
     lines = [""] * jobmap.size
     described: dict[tuple[int, tuple[int, ...] | None], str] = {}
@@ -169,7 +169,7 @@ def show_bindings(jobmap: JobMap, topologies: Topologies, file: TextIO) -> None:
             lines[seat.rank] = (
                 f"rank {seat.rank} on {host} {described[key]}{gpus * bool(seat.gpus)}"
             )
-    _write(lines, file)
+    _write(lines, stream)
 
 
 def _binding(cpus: tuple[int, ...] | None, topology: Topology | None) -> str:
@@ -186,7 +186,7 @@ def _listed(noun: str, numbers: Sequence[int]) -> str:
     return f"{noun}{'s' * (len(numbers) > 1)} {fold_numbers(numbers)}" if numbers else ""
 
 
-def show_allocation(placement: Placement, jobmap: JobMap, file: TextIO) -> None:
+def show_allocation(placement: Placement, jobmap: JobMap, stream: int) -> None:
     """The job's hosts with their slots, and how many ranks each gets."""
     slots = {host.name: host.slots for host in universe_hosts(placement)}
     kinds: dict[tuple[int | None, int], list[str]] = {}
@@ -199,7 +199,7 @@ def show_allocation(placement: Placement, jobmap: JobMap, file: TextIO) -> None:
         stated = "slots not stated" if count is None else counted(count, "slot")
         each = " each" * (len(names) > 1)
         lines.append(f"  {brief(names)}: {stated}, {counted(ranks, 'rank')}{each}")
-    _write(lines, file)
+    _write(lines, stream)
 
 
 def map_as_json(jobmap: JobMap) -> str:
@@ -220,6 +220,5 @@ def map_as_json(jobmap: JobMap) -> str:
     )
 
 
-def _write(lines: list[str], file: TextIO) -> None:
-    file.write("\n".join(lines) + "\n")
-    file.flush()
+def _write(lines: list[str], stream: int) -> None:
+    write_stream(stream, "\n".join(lines) + "\n")

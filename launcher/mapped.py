@@ -1,9 +1,8 @@
 """Showing a job's map as the user asked: before a launch, or in place of one."""
 
-import sys
-
 from pyrun.launcher import map_view
 from pyrun.launcher.invocation import DisplayOptions
+from pyrun.launcher.messages import STDERR, STDOUT, write_stream
 from pyrun.mappers.mapping import dry_run_nodes, map_job
 from pyrun.protocol.client import Mapped
 from pyrun.protocol.jobmap import JobMap
@@ -30,13 +29,13 @@ def show_mapped(mapped: Mapped, placement: Placement, display: DisplayOptions) -
 def _show(
     jobmap: JobMap, topologies: map_view.Topologies, placement: Placement, display: DisplayOptions
 ) -> None:
-    file = sys.stdout if display.dry_run else sys.stderr  # A job's stdout is its own.
+    stream = STDOUT if display.dry_run else STDERR  # A job's stdout is its own.
     if display.json:
-        print(map_view.map_as_json(jobmap), file=file, flush=True)
+        write_stream(stream, map_view.map_as_json(jobmap) + "\n")
         return
     if display.display_allocation:
-        map_view.show_allocation(placement, jobmap, file)
+        map_view.show_allocation(placement, jobmap, stream)
     if display.display_map or display.dry_run:
-        map_view.show_map(jobmap, topologies, file)
+        map_view.show_map(jobmap, topologies, stream)
     if display.report_bindings:
-        map_view.show_bindings(jobmap, topologies, file)
+        map_view.show_bindings(jobmap, topologies, stream)

@@ -4,18 +4,18 @@ import os
 import time
 
 from pyrun.launcher.invocation import DisplayOptions
-from pyrun.launcher.messages import write_all
+from pyrun.launcher.messages import (
+    STDERR,
+    STDOUT,
+    STREAM_NAMES,
+    WriteError,
+    write_all,
+    write_stream,
+)
 from pyrun.protocol.client import Printed
-from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.jobmap import JobMap
-from pyrun.protocol.tree import STDERR, STDOUT
 
-_STREAMS = {STDOUT: "stdout", STDERR: "stderr"}
 _OPEN_FILES = 256
-
-
-class WriteError(PyrunError):
-    """Output is being lost."""
 
 
 class Screen:
@@ -50,15 +50,7 @@ class Screen:
             lead = b"" if earlier == source else prefix if earlier is None else b"\n" + prefix
             tagged = memoryview(data.replace(b"\n", b"\n" + prefix))
             data = b"".join((lead, tagged[: -len(prefix)] if ends_line else tagged))
-        self.put(stream, data)
-
-    def put(self, stream: int, data: bytes) -> None:
-        try:
-            write_all(stream, data)
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise WriteError(f"Cannot write to {_STREAMS[stream]}: {error.strerror}.") from None
+        write_stream(stream, data)
 
     def make_room(self) -> None:
         """Before words of our own: begin them on a line of their own."""
@@ -75,7 +67,7 @@ class Screen:
             clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
             text = f"[{clock}.{int(when % 1 * 1000):03}] "
         if self._display.prefix == "tag":
-            text += f"[{family_number},{ranks}]<{_STREAMS[stream]}>:"
+            text += f"[{family_number},{ranks}]<{STREAM_NAMES[stream]}>:"
         elif self._display.prefix == "label":
             job = f"{family_number}," if family_number > 1 else ""
             text += f"[{job}{ranks}] "
@@ -89,6 +81,7 @@ class Files:
         self._folder = folder
         self._begun: set[str] = set()
         self._open: dict[str, int] = {}
+        self._most_open = min(_OPEN_FILES, os.sysconf("SC_OPEN_MAX") // 2)
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
@@ -103,16 +96,18 @@ class Files:
         try:
             os.makedirs(folder, exist_ok=True)
             for rank in range(size):
-                for name in _STREAMS.values():
+                for name in STREAM_NAMES.values():
                     open(f"{folder}/rank.{rank}.{name}", "wb").close()
         except OSError as error:
             raise self._error(error.filename, error) from None
 
     def write(self, printed: Printed, family_number: int) -> None:
-        path = f"{self._folder_of(family_number)}/rank.{printed.rank}.{_STREAMS[printed.stream]}"
+        path = (
+            f"{self._folder_of(family_number)}/rank.{printed.rank}.{STREAM_NAMES[printed.stream]}"
+        )
         try:
             if path not in self._open:
-                if len(self._open) >= _OPEN_FILES:
+                if len(self._open) >= self._most_open:
                     os.close(self._open.pop(next(iter(self._open))))
                 self._open[path] = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
             write_all(self._open[path], printed.data)

@@ -6,8 +6,8 @@ import time
 from typing import TYPE_CHECKING
 
 from pyrun.launcher.invocation import Invocation
-from pyrun.launcher.messages import STDERR, say, show_error, write_text
-from pyrun.launcher.output import Files, Screen, WriteError
+from pyrun.launcher.messages import STDERR, WriteError, say, show_error, write_text
+from pyrun.launcher.output import Files, Screen
 from pyrun.launcher.signals import SignalRelay
 from pyrun.launcher.stdin import StdinPump
 from pyrun.protocol import client

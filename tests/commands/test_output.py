@@ -152,6 +152,11 @@ def test_output_dir_has_a_file_for_each_rank_and_stream(pyrun, tmp_path):
     assert sorted(file.read_text() for file in files) == ["err 0", "err 1", "out 0\n", "out 1\n"]
 
 
+def test_output_dir_may_have_more_files_than_we_can_hold_open(pyrun, tmp_path):
+    pyrun.under("prlimit", "--nofile=32:").ok("--output-dir", "logs", "-np", 40, "echo", "hi")
+    assert [file.read_text() for file in tmp_path.glob("logs/*.stdout")] == ["hi\n"] * 40
+
+
 def is_full(pipe):
     held = int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
     return held >= fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) // 2
@@ -204,6 +209,12 @@ def test_head_ends_the_job_quietly(pyrun):
 def test_a_write_error_is_reported_and_fails_the_run(pyrun, program):
     with open("/dev/full", "wb") as full:
         pyrun("-np", 2, program, stdout=full).expect(125, "No space left on device")
+
+
+@pytest.mark.parametrize("flags", ["--help", "--dry-run", "--dry-run --json", "--check"])
+def test_a_write_error_in_our_own_output_is_reported_too(pyrun, flags):
+    with open("/dev/full", "wb") as full:
+        pyrun(flags.split(), "true", stdout=full).expect(125, "No space left on device")
 
 
 @pytest.mark.parametrize("blocking", [True, False])
