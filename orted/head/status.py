@@ -36,7 +36,7 @@ class Tools(Observer):
             status.Status(
                 name=head.name,
                 state=state,
-                resident=head.create.detached,
+                resident=head.create.resident,
                 host=os.uname().nodename,
                 pid=os.getpid(),
                 release=RELEASE,

@@ -13,7 +13,10 @@ from pyrun.orted.running import background
 from pyrun.protocol.link import StreamLink, attach
 from pyrun.protocol.record import Record
 
-_BOOT = "from pyrun.orted.node.pmix.host import main; main()"
+# It must find pyrun as we did, which may be through a folder that a Python caller added.
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[1:]; from pyrun.orted.node.pmix.host import main; main()"
+)
 _LAST_WORDS = 2000  # Bytes of its stderr that a report shows.
 _PATIENCE = 2.0  # Seconds that it has to clean up.
 
@@ -39,7 +42,7 @@ class HostProcess:
                 (os.POSIX_SPAWN_DUP2, self._stderr, 1),
                 (os.POSIX_SPAWN_DUP2, self._stderr, 2),
             ]
-            argv, env = [sys.executable, "-P", "-c", _BOOT], os.environ | library.env
+            argv, env = [sys.executable, "-P", "-c", _BOOT, *sys.path], os.environ | library.env
             self._pid = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsid=True)
         shepherds.helpers.add(self._pid)
         background(self._connect(ours))
