@@ -5,22 +5,17 @@ in the kernel's log, which many sites keep from users.
 """
 
 import os
-import time
 from collections.abc import Iterator
-from functools import lru_cache
+
+from pyrun.orted.node import procfs
 
 _REMEDY = "Put fewer ranks on each node, or ask for more memory."
 _NO_LIMIT = 1 << 60
 
 
-def kills_so_far() -> int:
-    """For the start of a job. Jobs that start within one second share a reading."""
-    return _kills_at(int(time.monotonic()))
-
-
 def explain_sigkill(pid: int, kills_before: int) -> tuple[str, str]:
     """The detail and the remedy for a report. `pid` is 0 if it was a rank's child that died."""
-    if (kills := _kills()) < 0:
+    if (kills := procfs.oom_kills()) < 0:
         return "It was not sent by pyrun." * bool(pid), ""
     if kills <= kills_before:
         return "It was not sent by pyrun, nor by the kernel's out-of-memory killer." * bool(pid), ""
@@ -32,16 +27,6 @@ def explain_sigkill(pid: int, kills_before: int) -> tuple[str, str]:
     if limit := _memory_limit():
         detail += f" Its cgroup may use {limit >> 20:,} MiB."
     return detail, _REMEDY
-
-
-@lru_cache(maxsize=1)
-def _kills_at(_second: int) -> int:
-    return _kills()
-
-
-def _kills() -> int:
-    """-1 if the kernel does not count them."""
-    return int(_read("/proc/vmstat").partition("\noom_kill ")[2].partition("\n")[0] or -1)
 
 
 def _kernel_log() -> Iterator[bytes]:
@@ -56,22 +41,16 @@ def _kernel_log() -> Iterator[bytes]:
 def _memory_limit() -> int | None:
     """The lowest of our cgroup and those above it. Ranks are in the same."""
     limits = []
-    for line in _read("/proc/self/cgroup").splitlines():
+    for line in procfs.read("/proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers not in ("", "memory"):
             continue
         name = "memory.limit_in_bytes" if controllers else "memory.max"
         steps = group.split("/")
         for depth in range(1, len(steps) + 1):
-            text = _read(f"/sys/fs/cgroup/{controllers}{'/'.join(steps[:depth])}/{name}").strip()
+            text = procfs.read(
+                f"/sys/fs/cgroup/{controllers}{'/'.join(steps[:depth])}/{name}"
+            ).strip()
             if text.isdecimal() and int(text) < _NO_LIMIT:
                 limits.append(int(text))
     return min(limits, default=None)
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            return os.fsdecode(file.read())
-    except OSError:
-        return ""

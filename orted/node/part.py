@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from pyrun.orted.node import oom
+from pyrun.orted.node import procfs
 from pyrun.orted.node.collectives import Collectives
 from pyrun.orted.node.dialects import DIALECTS, Dialect
 from pyrun.orted.node.output import OutputReader, Stream
@@ -72,7 +72,7 @@ class Part:
         self._started = False
         self._stopped_at = float("inf")
         self._forwarded: set[int] = set()  # Signals.
-        self._oom_kills = oom.kills_so_far()
+        self._oom_kills = procfs.recent_oom_kills()
 
     # For the dialects.
 
@@ -261,6 +261,8 @@ class Part:
         if -code in self._forwarded:
             self.fail("signal", 128 - code, rank, "That signal was sent to the job through pyrun.")
         elif code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not stopped:
+            from pyrun.orted.node import oom
+
             # The second is how a wrapper script tells of its program's end.
             evidence = oom.explain_sigkill(rank.pid if code < 0 else 0, self._oom_kills)
             self.fail("signal" if code < 0 else "exit", 128 + signal.SIGKILL, rank, *evidence)

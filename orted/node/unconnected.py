@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pyrun.orted.node import programs
+from pyrun.orted.node import procfs, programs
 
 if TYPE_CHECKING:
     from pyrun.orted.node.part import LocalRank, Part
@@ -77,21 +77,13 @@ def _with_descendants(root: int) -> Iterator[int]:
     pids = [root]
     for pid in pids:
         yield pid
-        pids += map(int, _read(f"/proc/{pid}/task/{pid}/children").split())
+        pids += map(int, procfs.read(f"/proc/{pid}/task/{pid}/children").split())
         del pids[_MAX_PROCESSES:]
 
 
 def _uses_mpi(pid: int) -> bool:
-    maps = _read(f"/proc/{pid}/maps")
+    maps = procfs.read(f"/proc/{pid}/maps")
     # The library alone proves nothing: PyTorch and HDF5 often load it and leave it unused.
-    return b"/libmpi" in maps and (
-        b"/mpi4py/MPI." in maps or programs.calls_mpi_init(f"/proc/{pid}/exe")
+    return "/libmpi" in maps and (
+        "/mpi4py/MPI." in maps or programs.calls_mpi_init(f"/proc/{pid}/exe")
     )
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError:  # The process has ended.
-        return b""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from pyrun.orted.inside.descendants import children_by_parent
+from pyrun.orted.node import procfs
 from pyrun.protocol.record import Record
 
 # The best first. Open MPI 4 may have PMIx inside a plug-in, or inside its own library.
@@ -44,18 +45,10 @@ def _descendants(ancestors: list[int]) -> Iterator[int]:
 
 
 def _mapped_files(pid: int) -> set[str]:
-    return {line.split(None, 5)[-1] for line in _read(pid, "maps").splitlines()}
+    return {line.split(None, 5)[-1] for line in procfs.read(f"/proc/{pid}/maps").splitlines()}
 
 
 def _loader_settings(pid: int) -> dict[str, str]:
-    pairs = (entry.partition("=") for entry in _read(pid, "environ").split("\0"))
+    pairs = (entry.partition("=") for entry in procfs.read(f"/proc/{pid}/environ").split("\0"))
     wanted = ("LD_LIBRARY_PATH", "PMIX_MCA_", "PMIX_PREFIX", "PMIX_INSTALL_PREFIX")
     return {name: value for name, _, value in pairs if name.startswith(wanted)}
-
-
-def _read(pid: int, name: str) -> str:
-    try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return os.fsdecode(file.read())
-    except OSError:  # It has ended.
-        return ""

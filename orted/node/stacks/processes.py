@@ -3,6 +3,7 @@
 import os
 from typing import NamedTuple
 
+from pyrun.orted.node import procfs
 from pyrun.orted.node.python_command import is_python_name
 
 STOPPED = "stopped"
@@ -38,7 +39,7 @@ def worker_of(pid: int, children: dict[int, list[int]]) -> Process:
 
 def status_of(pid: int) -> dict[str, str]:
     """The fields of /proc/PID/status; none if the process has ended."""
-    pairs = (line.partition(":") for line in _read(pid, "status").splitlines())
+    pairs = (line.partition(":") for line in procfs.read(f"/proc/{pid}/status").splitlines())
     return {name: value.strip() for name, _, value in pairs}
 
 
@@ -46,8 +47,8 @@ def _describe(pid: int) -> Process:
     status = status_of(pid)
     state = _STATES.get(status.get("State", "X")[0], "exiting")
     # Reading the maps of a process that waits for a dead file server can block as well.
-    maps = "" if state == IN_THE_KERNEL else _read(pid, "maps")
-    program = status.get("Name", "")
+    maps = "" if state == IN_THE_KERNEL else procfs.read(f"/proc/{pid}/maps")
+    program = os.fsencode(status.get("Name", "")).decode(errors="replace")
     python = is_python_name(_name_of_executable(pid) or program) or "/libpython3" in maps
     return Process(pid, program, state, python, "/libmpi" in maps)
 
@@ -55,13 +56,5 @@ def _describe(pid: int) -> Process:
 def _name_of_executable(pid: int) -> str:
     try:
         return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-    except OSError:
-        return ""
-
-
-def _read(pid: int, name: str) -> str:
-    try:
-        with open(f"/proc/{pid}/{name}", errors="replace") as file:
-            return file.read()
     except OSError:
         return ""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pyrun.orted.node import oom
+from pyrun.orted.node import oom, procfs
 
 VICTIM = b"3,912,5521,-;Memory cgroup out of memory: Killed process 4242 (solver) total-vm:9kB\n"
 
@@ -10,7 +10,7 @@ VICTIM = b"3,912,5521,-;Memory cgroup out of memory: Killed process 4242 (solver
 @pytest.fixture
 def kernel(monkeypatch):
     files, log = {"/proc/vmstat": "pgfault 7\noom_kill 3\nthp_fault 0\n"}, []
-    monkeypatch.setattr(oom, "_read", lambda path: files.get(path, ""))
+    monkeypatch.setattr(procfs, "read", lambda path: files.get(path, ""))
     monkeypatch.setattr(oom, "_kernel_log", lambda: log)
     return files, log
 
