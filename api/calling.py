@@ -80,7 +80,12 @@ class CallSubmission(Submission[list[T]]):
             if not (outcome := self._outcome(each.rank)):
                 message = f"Rank {each.rank} on {each.host} exited before the function returned."
                 raise JobError(message, "", result)
-            values.append(pickle.loads(outcome[1]))
+            try:
+                values.append(pickle.loads(outcome[1]))
+            except Exception as error:
+                message = f"The value of rank {each.rank} cannot be rebuilt here: {error!r}."
+                remedy = "Make its class importable in the caller, or return plain data."
+                raise JobError(message, remedy, result) from error
         return values
 
     def _outcome(self, rank: int) -> Any:

@@ -32,7 +32,7 @@ class Result(Generic[Text], Record):
     spawned: list[RankResult[Text]]  # Those of the jobs that it spawned.
     failures: list[Failure]  # The cause first.
     job: int
-    started: float
+    started: float | None  # None if it never left the queue.
     ended: float
     restarts: int
     earlier_attempts: "list[Result[Text]]"  # Those that ended in a restart, without their output.
@@ -91,7 +91,7 @@ def build_result(
         [each for each in ranks if each.job != report.job],
         report.failures,
         report.job,
-        report.started,
+        report.started if maps else None,
         report.ended,
         report.restarts,
         [build_result(args, [attempt], None, text) for attempt in earlier],

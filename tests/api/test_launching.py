@@ -227,6 +227,14 @@ class TestCall:
         with pytest.raises(error, match=words):
             universe.call(function, *args, np=1)
 
+    def test_a_value_that_cannot_be_rebuilt_names_its_rank(self, universe):
+        class OneWay:
+            def __reduce__(self):
+                return __import__, ("only_on_that_host",)
+
+        with pytest.raises(pyrun.JobError, match=r"value of rank 0 .*only_on_that_host"):
+            universe.call(OneWay, np=1)
+
     def test_a_restart_makes_the_call_again(self, universe):
         def work():
             attempt = int(os.environ["PYRUN_RESTART_COUNT"])
@@ -250,6 +258,18 @@ class TestFutures:
         done = universe.submit(["true"], np=4)
         assert done.result(DEADLINE).returncode == 0 and not done.cancel()
         assert not (tmp_path / "started").exists()
+
+    def test_a_job_that_is_ended_in_the_queue_has_no_start(self):
+        with pyrun.Universe(hosts="localhost:1") as ours:
+            ours.submit(["sleep", "600"], np=1)
+            theirs = pyrun.connect(ours.name)
+            theirs.submit(["sleep", "600"], np=1)
+            queued = theirs.submit(["true"], np=1)
+            with pytest.raises(pyrun.MappingError):  # By its answer, the head has the other two.
+                theirs.run(["true"], np=2)
+            ours.close(cancel=True)
+        result = queued.result(30)
+        assert (result.started, result.ranks, result.failures[0].kind) == (None, [], "interrupt")
 
     def test_a_signal_reaches_the_ranks(self, universe, tmp_path):
         job = universe.submit(waits_in("pid"), np=1)
