@@ -55,6 +55,7 @@ def _later(result: JobResult, failures: list[Failure]) -> Iterator[str]:
             what = f"{who} {deed(failure, plural=True)}"
         words = failure.detail or next(reversed(_lines_of(failure.tail)), "").strip()
         text = ": ".join(filter(None, (what, _clipped(words, 120)))) + "." * (not words)
+        text = text if what else text.replace("The", "the", 1)
         yield f"{_duration(failure.time - result.failures[0].time)} later, {text}"
     shown = result.failures[: 1 + _LATER_FAILURES]
     named = {(each.job, rank) for each in shown for rank in each.ranks}

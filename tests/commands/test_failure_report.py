@@ -67,6 +67,17 @@ def test_the_ranks_of_spawned_jobs_are_accounted_for(pyrun, jobs, stopped):
     assert states == ["stopped", "failed", *["stopped"] * (2 * jobs - 2)]
 
 
+def test_a_stall_after_a_failure_is_not_the_cause(pyrun):
+    program = shell("""
+        [ $PYRUN_RANK = 0 ] && exit 4
+        until [ -e quiet ]; do echo; sleep 0.05; done; exec sleep 600
+    """)
+    job = pyrun.start("-v", "--keep-going", "--stall-timeout", 1, "-np", 2, program)
+    job.until_output("tells of a failure", stream="stderr")
+    (pyrun.cwd / "quiet").touch()
+    assert " later, the job printed nothing" in job.finished().expect(4).stderr
+
+
 def test_a_rank_that_has_to_be_killed_is_named(pyrun):
     program = shell("""
         [ $PYRUN_RANK = 0 ] && { trap "" TERM; touch ready; exec sleep 600; }

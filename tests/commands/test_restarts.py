@@ -1,12 +1,14 @@
 """--max-restarts on one machine. tests/cluster/test_recovery.py loses hosts."""
 
 import json
+import os
 import signal
 
 import pytest
 
 import pyrun as api
-from support.programs import REPORT_AND_WAIT, python, shell
+from support.programs import REPORT, REPORT_AND_WAIT, python, shell
+from support.universes import pretend, resident
 from support.ways import every_way
 
 FAILS_TWICE = shell("""
@@ -78,6 +80,22 @@ def test_an_interrupt_while_a_failed_job_is_stopped_prevents_the_restart(pyrun):
 )
 def test_what_would_only_happen_again_is_not_restarted(pyrun, words, status):
     assert "Restart" not in pyrun("--max-restarts", 3, "-np", 1, words).expect(status).stderr
+
+
+def test_a_resident_universe_restarts_a_preloaded_job_around_a_lost_node(pyrun):
+    program = python(f"""
+        if os.environ["PYRUN_RESTART_COUNT"] == "0": os.system({REPORT!r}); time.sleep(600)
+        say("again on " + os.environ["PYRUN_NODE"])
+    """)
+    with resident(pyrun, *pretend("a:1,b:1,c:1")) as universe:
+        flags = "--max-restarts", 1, "--preload", "json", "--report", "out.json"
+        job, _ = universe.running(flags, program, ranks=2)
+        os.kill(universe.nodes()["b"]["pid"], signal.SIGKILL)
+        result = job.finished().expect(0, "lost b, with rank 1", "2 ranks on a,c")
+        assert universe.pyrun.ok("-np", 2, shell("echo $PYRUN_NODE")).lines == ["a", "c"]
+    assert [line for line in result.lines if "again" in line] == ["again on a", "again on c"]
+    [earlier] = json.loads((pyrun.cwd / "out.json").read_text())["earlier_attempts"]
+    assert [each["state"] for each in earlier["ranks"]] == ["stopped", "lost"]
 
 
 def test_the_python_api_has_the_earlier_attempts():
