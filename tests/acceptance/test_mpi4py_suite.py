@@ -10,7 +10,10 @@ from support.mpi_checks import QUICK
 from support.programs import shell
 
 MPI4PY = "mpi4py==4.1.2"
-VERDICT = re.compile(r"^(test\S+ \(\S+\)) \.\.\. (ok|FAIL|ERROR|skipped|expected failure)", re.M)
+# The library may print lines of its own between a test's name and its verdict.
+VERDICT = re.compile(
+    r"^(test\S+ \(\S+\)) \.\.\. (?:.*\n)*?(ok$|FAIL$|ERROR$|skipped|expected failure)", re.M
+)
 SETTINGS = QUICK | {
     "OMPI_ALLOW_RUN_AS_ROOT": 1,
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
