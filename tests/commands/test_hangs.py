@@ -131,11 +131,14 @@ def test_with_no_tool_the_states_are_shown_and_what_to_install(pyrun, tools):
 
 
 def test_a_suspended_job_stays_so_when_it_is_looked_at(pyrun):
+    need((BIN / "py-spy").exists(), "py-spy is not installed")
+    need_ptrace()
     job = pyrun.start("-np", 1, python("report(); wait()"))
     [pid] = job.until_ranks_report(1)
     os.kill(pid, signal.SIGSTOP)
     until(lambda: state_of(pid) == "T", "the rank to stop")
-    assert stacks_of(pyrun, job)["groups"][0]["states"] == ["stopped"]
+    [group] = stacks_of(pyrun, job)["groups"]
+    assert (group["states"], group["tool"]) == (["stopped"], "py-spy")
     until(lambda: state_of(pid) == "T", "the rank to be stopped still")
 
 

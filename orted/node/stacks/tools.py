@@ -96,10 +96,13 @@ class Tools:
 async def _attach(tool: Tool, path: str, process: Process) -> tuple[parsing.Threads, str]:
     """The threads, or else why there are none."""
     finished = False
+    argv = [path, *_OPTIONS[tool], "-p", str(process.pid)]
+    if tool == "py-spy" and process.state == STOPPED:
+        argv.append("--nonblocking")  # It fails to stop what is stopped already.
     try:
         async with asyncio.timeout(_TOOL_TIME):
             # With no variables, neither debugger looks for symbols on the network.
-            _, out, err = await run_tool([path, *_OPTIONS[tool], "-p", str(process.pid)], {})
+            _, out, err = await run_tool(argv, {})
         finished = True
     except TimeoutError:
         return [], f"{tool} took too long."
