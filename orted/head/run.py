@@ -274,9 +274,10 @@ class Run:
     def _act(self, action: machine.Action) -> None:
         match action:
             case machine.Stop(jobs, number):
-                from pyrun.protocol.phrases import signal_name
+                if self.spec.want_steps:
+                    from pyrun.protocol.phrases import signal_name
 
-                self.step(f"Stopping the ranks with {signal_name(number)}")
+                    self.step(f"Stopping the ranks with {signal_name(number)}")
                 for job in jobs:
                     self.head.send(tree.StopRanks(job, int(number)))
                     self.head.set_state(self.jobs[job], "stopping")

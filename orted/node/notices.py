@@ -51,7 +51,7 @@ class _Box:
             return
         if rank.pid in (0, pid) and not part.ended:
             rank.pid = pid
-            part.foretell(rank, kind == b"exception", status, when, text)
+            part.judge.foretold(rank, kind == b"exception", status, when, text)
 
 
 _boxes: dict["Daemon", _Box] = {}

@@ -1,4 +1,4 @@
-"""One job's ranks on this node: it has them started, judges their exits, and serves the dialects.
+"""One job's ranks on this node: from their start to the end of their output.
 
 To the job's Branch a part is one more child: it takes the messages that go down the tree, and
 sends those that go up. Whatever happens, it sends Started, Ended and OutputEnded, in that order.
@@ -10,9 +10,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from pyrun.orted.node import procfs
 from pyrun.orted.node.collectives import Collectives
 from pyrun.orted.node.dialects import DIALECTS, Dialect
+from pyrun.orted.node.judge import Judge
 from pyrun.orted.node.output import OutputReader, Stream
 from pyrun.orted.node.shepherds import Shepherd
 from pyrun.orted.node.starting import MissingScript, Starter, could_start, explain_unstartable
@@ -21,7 +21,7 @@ from pyrun.protocol import tree
 from pyrun.protocol.errors import NOT_FOUND, REFUSED, PyrunError
 from pyrun.protocol.jobmap import Seat
 from pyrun.protocol.record import Record
-from pyrun.protocol.report import Failure, FailureKind, NodeExits, RankExit, merge_failures
+from pyrun.protocol.report import NodeExits, RankExit, merge_failures
 
 if TYPE_CHECKING:
     from pyrun.orted.node.daemon import Daemon
@@ -52,7 +52,9 @@ class Part:
         self.job = launch.job
         seats = launch.map.on(daemon.name) if could_start(launch.map.count_on(daemon.name)) else []
         self.ranks = {seat.rank: LocalRank(seat, local) for local, seat in enumerate(seats)}
-        self.collectives = Collectives(self.job, self.ranks.keys(), up, self._deserted)
+        self.judge = Judge(self, lambda failure: self._up(tree.Failed(self.job, failure)))
+        self.fail = self.judge.fail
+        self.collectives = Collectives(self.job, self.ranks.keys(), up, self.judge.deserted)
         self.stdin = StdinWriter(lambda wanted: self._up(tree.StdinTaken(self.job, wanted)))
         self.output = OutputReader(
             self._emit, lambda: self._up(tree.OutputEnded(self.job)), daemon.window
@@ -64,15 +66,11 @@ class Part:
         self.shepherd: Shepherd | None = None
         self.preloading: Preloading | None = None
         self._up = up
-        self._failures: list[Failure] = []
         self._starter: Starter | None = None
         self._warming: asyncio.Future[Shepherd | None] | None = None
         self._batches: Iterator[tuple[tuple[Any, ...], list[int]]] = iter(())
         self._ordered = 0  # Batches that the shepherd has yet to confirm.
         self._started = False
-        self._stopped_at = float("inf")
-        self._forwarded: set[int] = set()  # Signals.
-        self._oom_kills = procfs.recent_oom_kills()
 
     # For the dialects.
 
@@ -86,50 +84,6 @@ class Part:
             return  # Open MPI's banner would blame an MPI_Abort that the user never called.
         if not self.ended and (stream := self.ranks[rank].stderr):
             self.output.send(stream, text)
-
-    def fail(
-        self,
-        kind: FailureKind,
-        status: int,
-        rank: LocalRank | None = None,
-        detail: str = "",
-        remedy: str = "",
-    ) -> None:
-        """Tell the head at once. Each rank fails only once, and none after we began to stop it."""
-        failure = Failure(
-            kind, status, self.daemon.now(), self.job, [], [self.daemon.name], 0, 0, detail, remedy
-        )
-        if rank:
-            if rank.failed or (rank.exit.stopped if rank.exit else self.stopping):
-                return
-            rank.failed = True
-            failure = failure.replace(ranks=[rank.rank], pid=rank.pid, tail=self._tail(rank))
-            if rank.exit:
-                failure = failure.replace(
-                    time=rank.exit.ended, signal=max(-rank.exit.returncode, 0)
-                )
-        self._tell(failure)
-
-    def foretell(
-        self, rank: LocalRank, raised: bool, status: int, when: float, text: bytes
-    ) -> None:
-        """A Python rank failed at `when`, by this host's clock, and is on its way out."""
-        when += self.daemon.clock_offset
-        if rank.failed or when > self._stopped_at:
-            return
-        rank.failed = rank.foretold = True
-        tail = self._tail(rank)
-        if raised:
-            tail = text or tail
-        elif not tail.endswith(text):  # The interpreter has yet to print sys.exit's message.
-            tail += text
-        kind: FailureKind = "exception" if raised else "exit"
-        where = self.job, [rank.rank], [self.daemon.name], rank.pid
-        self._tell(Failure(kind, status, when, *where, tail=tail))
-
-    def _tell(self, failure: Failure) -> None:
-        self._failures.append(failure)
-        self._up(tree.Failed(self.job, failure))
 
     # For the daemon.
 
@@ -185,7 +139,7 @@ class Part:
             case tree.Stdin(_, data):
                 self.stdin.write(data)
             case tree.SignalRanks(_, number) if self.shepherd:
-                self._forwarded.add(number)
+                self.judge.note_forwarded(number)
                 self.shepherd.send(("signal", number))
             case tree.StopRanks(_, number):
                 self._stop(number)
@@ -194,7 +148,7 @@ class Part:
 
     def _stop(self, number: int) -> None:
         self.stopping = True
-        self._stopped_at = min(self._stopped_at, self.daemon.now())
+        self.judge.note_stop()
         self._batches = iter(())
         if self.shepherd:
             self.shepherd.send(("stop", int(number)))
@@ -225,10 +179,10 @@ class Part:
             case ("exited", exits):
                 for number, code, stopped, when, peak in exits:
                     rank = self.ranks[number]
-                    rank.exit = RankExit(
+                    done = RankExit(
                         number, rank.pid, code, stopped, rank.started, when + offset, peak
                     )
-                    self._judge(rank, code, stopped)
+                    self._exited(rank, done)
             case ("unstartable", rank, what, number):
                 self._batches = iter(())
                 app = self._starter.apps[self.ranks[rank].seat.app]
@@ -254,34 +208,13 @@ class Part:
         if not self._ordered:
             self._report_started()
 
-    def _judge(self, rank: LocalRank, code: int, stopped: bool) -> None:
+    def _exited(self, rank: LocalRank, done: RankExit) -> None:
+        rank.exit = done
         for dialect in self.dialects:
             dialect.rank_ended(rank)
         self.stdin.close(rank.rank)
-        if -code in self._forwarded:
-            self.fail("signal", 128 - code, rank, "That signal was sent to the job through pyrun.")
-        elif code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not stopped:
-            from pyrun.orted.node import oom
-
-            # The second is how a wrapper script tells of its program's end.
-            evidence = oom.explain_sigkill(rank.pid if code < 0 else 0, self._oom_kills)
-            self.fail("signal" if code < 0 else "exit", 128 + signal.SIGKILL, rank, *evidence)
-        elif code < 0:
-            self.fail("signal", 128 - code, rank)
-        elif code > 0:
-            self.fail("exit", code, rank)
-        elif rank.in_mpi:
-            self.fail("unfinalized", 1, rank)
+        self.judge.exited(rank, done)
         self.collectives.rank_ended(rank.rank)
-
-    def _deserted(self, number: int, kind: str) -> None:
-        rank = self.ranks[number]
-        if self.stopping or any(failure.kind == "deserted" for failure in self._failures):
-            return
-        if rank.failed and not self.launch.spec.keep_going:
-            return  # The job is about to be stopped for that.
-        rank.failed = False
-        self.fail("deserted", 1, rank, f"Other ranks wait for it in {kind}.")
 
     def _end(self) -> None:
         self.shepherd, self.ended, self._batches = None, True, iter(())
@@ -294,7 +227,7 @@ class Part:
             if (done := rank.exit) and (all_ranks or rank.failed or done.stopped)
         ]
         summary = [NodeExits.of(self.job, self.daemon.name, exits)] if exits else []
-        self._up(tree.Ended(self.job, merge_failures(self._failures), summary))
+        self._up(tree.Ended(self.job, merge_failures(self.judge.failures), summary))
         self.output.finish()
 
     def _report_started(self) -> None:
@@ -316,12 +249,6 @@ class Part:
             from pyrun.orted.node import ship
 
             ship.remove(self._starter.scratch)
-
-    def _tail(self, rank: LocalRank) -> bytes:
-        if rank.stderr is None:
-            return b""
-        self.output.drain(rank.stderr)
-        return rank.stderr.tail
 
     def _emit(self, stream: Stream, data: bytes) -> None:
         self._up(tree.Output(self.job, stream.rank, stream.number, self.daemon.now(), data))
