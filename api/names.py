@@ -16,6 +16,7 @@ from pyrun.protocol.names import (
     Unpublish,
     check_size,
 )
+from pyrun.protocol.text import decode, encode
 
 Scope = Literal["local", "global"]
 
@@ -37,7 +38,7 @@ class AsyncNames:
 
         With `once`, the first lookup takes the name away.
         """
-        data, form = _encode(value)
+        data, form = _stored(value)
         request = Publish(
             text("name", name),
             data,
@@ -77,14 +78,14 @@ class Names(Blocking[AsyncNames]):
 
 def value_in(published: Published) -> Any:
     if published.form == "text":
-        return published.value.decode("utf-8", "surrogateescape")
+        return decode(published.value)
     return codec.unpack(published.value) if published.form == "msgpack" else published.value
 
 
-def _encode(value: Any) -> tuple[bytes, Form]:
+def _stored(value: Any) -> tuple[bytes, Form]:
     """Text stays text, which is all that an MPI program can look up."""
     if isinstance(value, str):
-        return value.encode("utf-8", "surrogateescape"), "text"
+        return encode(value), "text"
     return (value, "bytes") if isinstance(value, bytes) else (codec.pack(value), "msgpack")
 
 

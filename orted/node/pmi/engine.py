@@ -4,8 +4,10 @@ A put is seen on this node at once, and on the others after the next barrier, wi
 travels. A get is always answered from here and never waits: libraries try keys that nobody puts.
 """
 
+import os
+
 from pyrun.orted.node.pmi import process_mapping
-from pyrun.orted.node.pmi.wire import Command, Request, SpawnCommand, answer, decode, encode
+from pyrun.orted.node.pmi.wire import Command, Program, Request, SpawnCommand, answer
 from pyrun.orted.node.spawn_info import hosts_named
 from pyrun.protocol import names
 from pyrun.protocol.calls import Reply
@@ -13,6 +15,7 @@ from pyrun.protocol.errors import ProtocolError
 from pyrun.protocol.job import App
 from pyrun.protocol.record import Record
 from pyrun.protocol.services import Spawn
+from pyrun.protocol.text import decode, encode
 from pyrun.protocol.tree import Launch
 
 MAX_STORED = 1 << 26  # Bytes that one node's ranks may put.
@@ -136,8 +139,14 @@ def answer_from_head(name: str, reply: Reply) -> bytes:
 def _spawn(request: SpawnCommand) -> Spawn:
     programs = request.programs
     return Spawn(
-        [App(program.argv, program.info.get("wdir", "")) for program in programs],
+        [App(_argv(program), program.info.get("wdir", "")) for program in programs],
         [program.count for program in programs],
         [hosts_named(each.info.get("host") or each.info.get("hosts", "")) for each in programs],
         request.preput,
     )
+
+
+def _argv(program: Program) -> list[str]:
+    """MPICH leaves the info key `path`, the program's folder, to its launcher."""
+    name, *arguments = program.argv
+    return [os.path.join(program.info.get("path", ""), name), *arguments]

@@ -2,7 +2,7 @@
 
 import re
 
-from pyrun.orted.node.pmi.wire import encode
+from pyrun.protocol.text import encode
 
 _PASSED_ON = re.compile(r"/dev/shm/(mpich_shar_tmp|Intel_MPI_)\w{6}", re.ASCII)
 

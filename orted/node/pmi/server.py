@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from pyrun.orted.inside import litter
 from pyrun.orted.node.pmi import engine, segments
-from pyrun.orted.node.pmi.wire import Command, Parser, encode
+from pyrun.orted.node.pmi.wire import Command, Parser
 from pyrun.protocol.calls import HEAD, Reply
 from pyrun.protocol.errors import REFUSED, ProtocolError, PyrunError
 from pyrun.protocol.services import Spawn
+from pyrun.protocol.text import encode
 
 if TYPE_CHECKING:
     from pyrun.orted.node.part import Part

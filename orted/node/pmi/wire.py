@@ -8,6 +8,7 @@ import re
 
 from pyrun.protocol.errors import ProtocolError
 from pyrun.protocol.record import Record
+from pyrun.protocol.text import decode, encode
 
 MAX_LINE = 1 << 17  # The kernel's limit for one argument, which a spawn has on one line.
 MAX_SPAWN = 1 << 22
@@ -86,14 +87,6 @@ class Parser:
 def answer(name: str, rc: int = 0, **fields: object) -> bytes:
     words = "".join(f" {key}={value}" for key, value in fields.items())
     return encode(f"cmd={name} rc={rc}{words}\n")
-
-
-def decode(data: bytes) -> str:
-    return data.decode("utf-8", "surrogateescape")
-
-
-def encode(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
 
 
 def _command(line: str) -> Command:

@@ -12,6 +12,7 @@ from itertools import count, takewhile
 from typing import Any, TypeVar
 
 from pyrun.protocol.pmix import Proc
+from pyrun.protocol.text import decode, encode
 
 SUCCESS = 0
 ERROR = -1
@@ -24,8 +25,6 @@ ERR_OUT_OF_RESOURCE = -29
 ERR_NOT_FOUND = -46
 ERR_NOT_SUPPORTED = -47
 OPERATION_SUCCEEDED = -157  # Done at once: no completion will follow.
-ERR_JOB_FAILED_TO_MAP = -179
-ERR_JOB_FAILED_TO_LAUNCH = -181
 
 BOOL = 1
 STRING = 3
@@ -39,7 +38,7 @@ DATA_ARRAY = 39
 PROC_RANK = 40
 
 RANGE_LOCAL, RANGE_NAMESPACE, RANGE_GLOBAL = 2, 3, 5
-PERSIST_INDEF, PERSIST_FIRST_READ, PERSIST_PROC, PERSIST_APP = 0, 1, 2, 3
+PERSIST_INDEF, PERSIST_FIRST_READ, PERSIST_PROC = 0, 1, 2
 GROUP_CONSTRUCT = 0
 
 _INFO_ARRAY_END = 2
@@ -112,12 +111,8 @@ Values = dict[str, int | str | bytes | None]
 _Struct = TypeVar("_Struct", bound=ctypes.Structure)
 
 
-def decode(text: bytes | None) -> str:
-    return (text or b"").decode("utf-8", "surrogateescape")
-
-
-def encode(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
+def read_text(text: bytes | None) -> str:
+    return decode(text or b"")
 
 
 def namespace(name: str) -> bytes:
@@ -163,7 +158,7 @@ def _read_value(value: ValueStruct) -> int | str | bytes | None:
     if value.type in _NUMBERS:
         return int(_NUMBERS[value.type].from_buffer(value.data).value)
     if value.type == STRING:
-        return decode(c_char_p(value.data[0]).value)
+        return read_text(c_char_p(value.data[0]).value)
     if value.type == BYTE_OBJECT:
         return read_bytes(value.data[0], value.data[1])
     return None

@@ -78,7 +78,7 @@ class Libpmix:
         writable = ctypes.create_string_buffer(cpuset.encode())
         self._library.PMIx_Parse_cpuset_string(writable, parsed)
         self._library.PMIx_server_generate_locality_string(parsed, byref(text))
-        return abi.decode(text.value) or None
+        return abi.read_text(text.value) or None
 
     def fetch(self, proc: Proc, done: Callable[[int, bytes], None]) -> None:
         """Calls `done` with a status and what a client has put, once it has committed that."""

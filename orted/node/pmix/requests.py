@@ -9,6 +9,7 @@ from pyrun.protocol.calls import Reply
 from pyrun.protocol.job import App
 from pyrun.protocol.pmix import WILDCARD, Namespace, Proc
 from pyrun.protocol.services import Spawn
+from pyrun.protocol.text import encode
 
 _STATUSES = {
     errors.AccessError: abi.ERR_NO_PERMISSIONS,
@@ -50,7 +51,7 @@ def publish(values: abi.Values) -> list[names.Publish]:
 
 def _stored(value: int | str | bytes | None) -> tuple[bytes, names.Form]:
     if isinstance(value, str):
-        return abi.encode(value), "text"
+        return encode(value), "text"
     if isinstance(value, bytes):
         return value, "bytes"
     raise errors.UsageError("Only strings and bytes can be published.")
@@ -58,7 +59,7 @@ def _stored(value: int | str | bytes | None) -> tuple[bytes, names.Form]:
 
 def published_value(published: names.Published) -> tuple[int, str | bytes]:
     if published.form == "text":
-        return abi.STRING, abi.decode(published.value)
+        return abi.STRING, abi.read_text(published.value)
     return abi.BYTE_OBJECT, published.value
 
 
@@ -83,8 +84,8 @@ def spawn(job_directives: abi.Values, listed: list[abi.AppStruct]) -> Spawn:
     apps, hosts = [], []
     for app in listed:
         directives = job_directives | abi.read_values(app.info, app.ninfo)
-        argv = [abi.decode(app.cmd), *abi.read_strings(app.argv)[1:]]
-        cwd = str(directives.get("pmix.wdir") or abi.decode(app.cwd))
+        argv = [abi.read_text(app.cmd), *abi.read_strings(app.argv)[1:]]
+        cwd = str(directives.get("pmix.wdir") or abi.read_text(app.cwd))
         variables = (text.partition("=") for text in abi.read_strings(app.env))
         apps.append(App(argv, cwd, {name: value for name, _, value in variables}))
         hosts.append(hosts_named(str(directives.get("pmix.host") or "")))

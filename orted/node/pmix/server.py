@@ -21,6 +21,7 @@ from pyrun.protocol.calls import HEAD, Call, Refusal, Reply
 from pyrun.protocol.errors import REFUSED, DisconnectedError, NotFoundError
 from pyrun.protocol.record import Record
 from pyrun.protocol.services import Spawn
+from pyrun.protocol.text import encode
 
 if TYPE_CHECKING:
     from pyrun.orted.node.daemon import Daemon
@@ -183,7 +184,7 @@ class Server:
         if text not in self._logged:
             if len(self._logged) < _MAX_REMEMBERED:
                 self._logged.add(text)
-            part.say(rank, text.removesuffix("\n").encode("utf-8", "surrogateescape") + b"\n")
+            part.say(rank, encode(text.removesuffix("\n")) + b"\n")
 
     def _answer(
         self, number: int, value: Record | None = None, refusal: Refusal | None = None

@@ -18,6 +18,7 @@ from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.pmix import WILDCARD, Proc
 from pyrun.protocol.record import Record
 from pyrun.protocol.services import Spawned
+from pyrun.protocol.text import encode
 
 if TYPE_CHECKING:
     from pyrun.orted.node.pmix.host import Host
@@ -75,7 +76,9 @@ class Upcalls:
 
     def abort(self, proc: int, _: int, status: int, message: bytes | None, *rest: Any) -> None:
         *_procs, done, token = rest  # MPI has no way to end only some ranks.
-        self._perform(abi.read_proc(proc), [pmix.Abort(status, abi.decode(message))], done, token)
+        self._perform(
+            abi.read_proc(proc), [pmix.Abort(status, abi.read_text(message))], done, token
+        )
 
     def log(self, proc: int, infos: int, count: int, *rest: Any) -> None:
         *_directives, done, token = rest
@@ -147,7 +150,7 @@ class Upcalls:
             self._lend_infos(done, token, status, results)
 
         data = endpoints if isinstance(endpoints, bytes) else b""
-        self._gather(f"group {abi.decode(name)}", members, data, finish)
+        self._gather(f"group {abi.read_text(name)}", members, data, finish)
         return None
 
     def spawn(
@@ -180,7 +183,7 @@ class Upcalls:
             found = [each.value for each in replies if isinstance(each.value, names.Published)]
             arena, entries = abi.Arena(), (abi.PdataStruct * len(found))()
             for entry, published in zip(entries, found, strict=True):
-                entry.key = abi.encode(published.name)
+                entry.key = encode(published.name)
                 entry.proc = abi.proc_struct(self._publisher(published))
                 arena.store(entry.value, *requests.published_value(published))
             status = abi.SUCCESS if found else requests.status(replies)

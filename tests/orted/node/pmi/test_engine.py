@@ -63,6 +63,11 @@ def test_a_spawn_honours_its_directory_and_hosts(server):
     assert (spawn.apps[0].cwd, spawn.hosts) == ("sub", [["a", "b1", "b2", "fd00::1"]])
 
 
+def test_a_spawn_looks_for_its_program_in_the_path_given(server):
+    spawn = server.handle(0, SpawnCommand([Program(["a", "b"], 1, {"path": "/opt"})], {})).request
+    assert spawn.apps[0].argv == ["/opt/a", "b"]
+
+
 @pytest.mark.parametrize("line", [b"cmd=dance", b"cmd=get", b"cmd=init pmi_version=2"])
 def test_what_is_not_pmi_1_is_refused(server, line):
     with pytest.raises(ProtocolError):

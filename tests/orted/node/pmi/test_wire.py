@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyrun.orted.node.pmi.wire import MAX_LINE, Command, Parser, Program, SpawnCommand, encode
+from pyrun.orted.node.pmi.wire import MAX_LINE, Command, Parser, Program, SpawnCommand
 from pyrun.protocol.errors import ProtocolError
+from pyrun.protocol.text import encode
 
 PUT = b"cmd=put kvsname=job key=P0-card value=a=b$c#[1] d=e\n"
 SPAWN = (
