@@ -9,7 +9,7 @@ import pytest
 
 from pyrun.mappers.machine import read_topology
 from pyrun.protocol.hostlist import fold_numbers
-from support.needs import need
+from support.needs import need, need_hwloc
 
 GPUS = Path(__file__).parents[1] / "mappers/gpus.xml"
 # The shell reads its own status with built-ins, so this is the mask that it was born with.
@@ -70,6 +70,7 @@ def test_ranks_get_their_share_of_threads_unless_the_user_said(pyrun, two_cores)
 
 
 def test_each_rank_sees_its_own_gpus(pyrun):
+    need_hwloc()
     program = show("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
     described = pyrun.ok("--topology", GPUS, "--gpus-per-rank", 2, program)
     assert described.lines == ["0 0,1 0,1", "1 2,3 2,3"]
@@ -87,6 +88,7 @@ def test_a_plain_launch_reads_no_topology_and_loads_no_parser(pyrun):
 
 
 def test_a_dry_run_draws_each_kind_of_node_once(pyrun):
+    need_hwloc()
     line = ["-H", "node[0001-1000]:3,big:4", "--map-by", "package:PE=2", "no-such-program"]
     assert pyrun.ok("--dry-run", "--topology", "package:2 core:4 pu:2", line).stdout == (
         "3,004 ranks on 1,001 nodes\n"
@@ -106,6 +108,7 @@ def test_a_dry_run_draws_each_kind_of_node_once(pyrun):
 
 
 def test_large_and_uneven_nodes_still_fit_a_screen(pyrun):
+    need_hwloc()
     uneven = ",".join(f"n{index}:{128 - index % 100}" for index in range(1000))
     line = ["-H", uneven, "--map-by", "node", "--bind-to", "core", "prog"]
     lines = pyrun.ok("--dry-run", "--topology", "package:2 core:64 pu:1", line).stdout.splitlines()

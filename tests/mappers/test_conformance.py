@@ -9,9 +9,11 @@ from pyrun.launcher.map_view import map_as_json
 from pyrun.mappers.mapping import universe_hosts
 from pyrun.protocol.errors import PyrunError
 from support.maps import CONFORMANCE, cases, dry_run_map, placement
+from support.needs import need_hwloc
 
 
 def arguments(case):
+    need_hwloc()
     topology = CONFORMANCE / "topologies" / f"{case['topology']}.xml"
     return [
         "--defaults",

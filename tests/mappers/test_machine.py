@@ -11,6 +11,7 @@ from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.hostlist import fold_numbers
 from pyrun.protocol.topology import Gpu
 from support.maps import CONFORMANCE
+from support.needs import need_hwloc
 
 
 @pytest.fixture(params=["all", "one"])
@@ -64,12 +65,14 @@ FILES = [*sorted(CONFORMANCE.glob("topologies/*.xml")), Path(__file__).with_name
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_sys_gives_hwlocs_order_on_other_machines_too(file, tmp_path):
+    need_hwloc()
     topology = read_topology(str(file), {})
     write_sys(topology, tmp_path / "sys")
     assert sysfs.read_machine({cpu for (cpu,) in topology.hwthread}, str(tmp_path)) == topology
 
 
 def test_a_container_counts_only_the_gpus_that_it_can_open(tmp_path):
+    need_hwloc()
     write_sys(read_topology(str(FILES[-1]), {}), tmp_path / "sys")
     for minor in (0, 3):
         folder = tmp_path / f"proc/driver/nvidia/gpus/0000:0{minor}:00.0"
@@ -91,12 +94,14 @@ def test_a_description_without_pyhwloc_says_what_is_missing(monkeypatch):
     [("missing.xml", "cannot be read"), (__file__, "not a topology"), ("rack:2", "neither a file")],
 )
 def test_a_bad_source_is_refused_in_our_words_only(source, cause, capfd, caplog):
+    need_hwloc()
     with pytest.raises(UsageError, match=cause):
         read_topology(source)
     assert (capfd.readouterr().err, caplog.text) == ("", "")
 
 
 def test_a_huge_description_is_refused_before_it_is_built():
+    need_hwloc()
     with pytest.raises(LimitError):
         read_topology("package:9999 core:9999 pu:9999")
 

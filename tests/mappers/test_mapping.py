@@ -12,7 +12,9 @@ from pyrun.protocol.frames import pack, unpack
 from pyrun.protocol.placement import Host, NodeOffer
 from pyrun.protocol.topology import Gpu
 from support.maps import cpus, dry_map, hosts, placement, seats
+from support.needs import need_hwloc
 
+need_hwloc()
 SMALL = read_topology("package:1 core:2 pu:1", {})
 LARGE = read_topology("package:2 core:2 pu:1", {}).replace(gpus=(Gpu("0"), Gpu("1")))
 

@@ -12,6 +12,7 @@ from pyrun.mappers.rankfile import parse_rankfile
 from pyrun.mappers.request import AppPlacementOptions, PlacementOptions, read_placement
 from pyrun.protocol.errors import LimitError, MappingError, PyrunError, UsageError
 from support.maps import TWO_BY_FOUR, cpus, dry_map, dry_run_map, hosts, placement, seats
+from support.needs import need_hwloc
 
 # Two packages of two cores. GPUs 0 and 1 are on the second, and 2 and 3 on the first.
 GPUS = Path(__file__).with_name("gpus.xml")
@@ -208,6 +209,7 @@ WORDS += ["0", "1", "2", "hwtcpus", "ordered", "oversubscribe", "overload", "non
 texts = st.lists(st.sampled_from(WORDS), max_size=6).map("".join)
 clauses = st.lists(st.sampled_from([*WORDS[7:], "pe=2", "pe-list=1,2"]), max_size=3).map(":".join)
 policies = st.none() | texts | clauses
+need_hwloc()
 NODE = read_topology(TWO_BY_FOUR, {})
 
 

@@ -4,6 +4,7 @@ from pyrun.mappers.machine import read_topology
 from pyrun.protocol.frames import pack, unpack
 from pyrun.protocol.jobmap import Seat
 from support.maps import dry_map
+from support.needs import need_hwloc
 
 UNEVEN = ",".join(f"n{index}:{1 + index * 7 % 5}" for index in range(30))
 
@@ -46,6 +47,7 @@ def test_the_size_of_a_map_does_not_follow_its_nodes(policy):
 
 
 def test_a_topology_says_how_close_two_sets_of_cpus_are():
+    need_hwloc()
     topology = read_topology("package:2 [numa] l3:2 core:2 pu:2", {})
     assert unpack(pack(topology)) == topology
     pairs = [((0,), (1,)), ((0, 1), (2, 3)), ((0,), (4,)), ((0,), (8,))]

@@ -8,6 +8,8 @@ from pyrun.launcher.command_line import parse
 from pyrun.mappers.machine import read_topology
 from pyrun.mappers.mapping import dry_run_nodes, map_job
 
+from .needs import need_hwloc
+
 CONFORMANCE = Path(__file__).parents[1] / "mappers/conformance"
 TWO_BY_FOUR = "package:2 [numa] l3:1 core:4 pu:1"
 
@@ -27,6 +29,7 @@ def dry_run_map(request):
 
 
 def dry_map(line, env=None, topology=TWO_BY_FOUR):
+    need_hwloc()
     request = placement(line, env)
     return dry_run_map(request.replace(topology=request.topology or read_topology(str(topology))))
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -15,3 +16,9 @@ def need_program(name):
     path = shutil.which(name)
     need(path, f"{name} is not installed")
     return path
+
+
+def need_hwloc():
+    """For a described topology. This is a skip in CI too, which also runs a newer Python."""
+    if sys.version_info < (3, 12):
+        pytest.skip("pyhwloc needs Python 3.12", allow_module_level=True)

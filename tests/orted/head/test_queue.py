@@ -10,8 +10,10 @@ from pyrun.orted.head.queue import Queue
 from pyrun.protocol.errors import MappingError
 from pyrun.protocol.placement import NodeOffer
 from support import maps
+from support.needs import need_hwloc
 
 # Two packages of two cores, and four GPUs.
+need_hwloc()
 TOPOLOGY = read_topology(str(Path(maps.CONFORMANCE).with_name("gpus.xml")), {})
 
 
