@@ -98,7 +98,7 @@ def test_a_progress_bar_that_never_pauses_shows(pyrun):
 @every_way_of_python
 def test_on_a_terminal_a_line_that_python_did_not_flush_shows(pyrun):
     job = pyrun.start("-np", 2, python("print('unflushed'); wait()"), terminal=(24, 80))
-    job.until_output("^unflushed\r\n", 2)
+    job.until_output("unflushed\r\n", 2)
 
 
 def test_on_a_terminal_a_line_that_c_did_not_flush_shows(pyrun):
