@@ -151,6 +151,8 @@ class BlockingLine(Line):
             if pending.replies:  # The thread that read before us has just brought it.
                 return True
             assert self._channel
+            if timeout is None and not self._sleepers:
+                self._channel.linger()
             message = self._channel.receive(timeout)
             if message is not None:
                 self._arrive(message)

@@ -6,6 +6,7 @@ import socket
 import time
 from collections import deque
 
+from pyrun.protocol import lingering
 from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.frames import FrameReader, encode
 from pyrun.protocol.hello import Hello, check_hello
@@ -27,6 +28,7 @@ class Channel:
         self._arrived: deque[Record] = deque()
         self._greeting = b"".join(encode(Hello()))
         self._greeted = False
+        self._lingering = lingering.Lingering()
         self._sending = _thread.allocate_lock()
 
     def send(self, *records: Record) -> None:
@@ -54,6 +56,18 @@ class Channel:
         except OSError:
             pass
         self.connection.close()
+
+    def linger(self) -> None:
+        """Before a `receive` whose record should come at once."""
+        if self._arrived or not self._lingering.is_due():
+            return
+        poller, until = select.poll(), time.monotonic() + lingering.SECONDS
+        poller.register(self.connection, select.POLLIN)
+        while not poller.poll(0):
+            if time.monotonic() > until:
+                self._lingering.missed()
+                return
+        self._lingering.paid()
 
     def _readable(self, timeout: float) -> bool:
         poller = select.poll()

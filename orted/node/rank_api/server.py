@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pyrun.orted.exchange import Incoming
 from pyrun.orted.node.rank_api.job import Job
 from pyrun.orted.node.rank_api.relay import relay
+from pyrun.orted.node.rank_api.wakefulness import Wakefulness
 from pyrun.orted.running import background
 from pyrun.protocol import local, names, rank, registry, services
 from pyrun.protocol.calls import HEAD, Call, Cancel
@@ -49,6 +50,7 @@ class Server:
     def __init__(self, daemon: "Daemon", listener: socket.socket) -> None:
         self._daemon = daemon
         self._jobs: dict[int, Job] = {}
+        self._wakefulness = Wakefulness()
         exchange = daemon.exchange
         for kind, method in _FOR_THE_JOB.items():
             exchange.handle(kind, partial(self._to_job, method))
@@ -87,6 +89,7 @@ class Server:
             if not isinstance(message, Call | Cancel):
                 raise ProtocolError("A rank may send only calls.")
             session.receive(message)
+            self._wakefulness.called()
 
         link.on_message = receive
         link.on_close = lambda _: session.close()
