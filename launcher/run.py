@@ -12,6 +12,7 @@ from pyrun.launcher.session import Session
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.client import Create
 from pyrun.protocol.errors import REFUSED, PyrunError
+from pyrun.protocol.frames import reuse_large_buffers
 
 
 def main(argv: list[str], head: tuple[int, int] | None) -> int:
@@ -21,6 +22,7 @@ def main(argv: list[str], head: tuple[int, int] | None) -> int:
         invocation = parse(argv)
         gc.freeze()
         gc.enable()
+        reuse_large_buffers()
         return _carry_out(invocation, own)
     except PyrunError as error:
         show_error(error)

@@ -14,6 +14,7 @@ import uvloop
 
 from pyrun.orted.inside.descendants import become_subreaper
 from pyrun.protocol.errors import REFUSED, PyrunError
+from pyrun.protocol.frames import reuse_large_buffers
 
 _GARBAGE = 5000  # Objects between collections. Python's own 700 costs a tenth of each short job.
 _tasks: set[asyncio.Task[None]] = set()
@@ -31,6 +32,7 @@ def run(main: Coroutine[Any, Any, None], name: bytes) -> NoReturn:
         gc.freeze()
         gc.set_threshold(_GARBAGE)
         gc.enable()
+        reuse_large_buffers()
         uvloop.new_event_loop().run_until_complete(main)
         status = 0
     except PyrunError as error:

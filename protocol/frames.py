@@ -21,6 +21,14 @@ class Bulk(Record):
     """A record whose last field is `data: bytes`, and may be large."""
 
 
+def reuse_large_buffers() -> None:
+    """Have malloc keep blocks the size of large frames, and not map fresh pages for each one.
+
+    glibc raises its thresholds to the size of the largest block that was freed.
+    """
+    bytes(8 << 20)
+
+
 def pack(record: Record) -> bytes:
     """A record as plain msgpack, without a frame."""
     return _pack(record)

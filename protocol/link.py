@@ -16,6 +16,7 @@ from pyrun.protocol.hello import Hello, check_hello
 from pyrun.protocol.record import Record
 
 _KEEPALIVE = 15  # Seconds between probes, of which Linux sends 9.
+_UNIX_BUFFER = 1 << 20  # A frame of output fits, so each costs its reader one wake-up.
 
 
 def _ignore(_: object) -> None:
@@ -130,6 +131,7 @@ class StreamLink(Link, asyncio.Protocol):
 
 async def attach(link: StreamLink, connection: socket.socket) -> None:
     """Run a link over a connected unix socket."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER)
     await asyncio.get_running_loop().connect_accepted_socket(lambda: link, connection)
 
 
