@@ -4,8 +4,8 @@ In a run of short calls, going to sleep and waking with cold caches is half the 
 where the CPUs are busy, lingering only delays the other side, so each miss makes it rarer.
 """
 
-SECONDS = 0.0003
-_RAREST = 1024
+SECONDS = 0.001  # Well above a round trip between two sides that both sleep.
+_RAREST = 256
 
 
 class Lingering:
