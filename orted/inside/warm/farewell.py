@@ -95,7 +95,9 @@ def _finalizable(objects: list[object]) -> list[object]:
 
 
 def _has_finalizer(kind: type) -> bool:
-    return issubclass(kind, _io._IOBase) or type(getattr(kind, "__del__", None)) is _FUNCTION
+    # Not getattr: that may run a metaclass's code, whose module has been emptied by now.
+    methods = (vars(base).get("__del__") for base in kind.__mro__)
+    return issubclass(kind, _io._IOBase) or any(type(each) is _FUNCTION for each in methods)
 
 
 def _depth(value: object) -> int:
