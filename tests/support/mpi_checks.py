@@ -8,7 +8,8 @@ CHECKS = Path(__file__).with_suffix(".c")
 # Open MPI would spend a second of each start on looking for faster networks.
 QUICK = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"}
 # MPICH's default network module cannot open a port, under its own launcher either.
-OVER_LIBFABRIC = {"MPIR_CVAR_CH4_NETMOD": "ofi"}
+# Over `sockets`, the provider that it would choose, one exchange in a hundred stalls on busy cores.
+OVER_LIBFABRIC = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
 # Its own collectives can hang on a merged communicator that spans nodes, under any launcher.
 DYNAMIC = QUICK | OVER_LIBFABRIC | {"MPIR_CVAR_DEVICE_COLLECTIVES": "none"}
 
