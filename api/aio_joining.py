@@ -1,6 +1,7 @@
 """`pyrun.aio.init()`: as joining.py, with a connection for each event loop."""
 
 import asyncio
+import socket
 from collections.abc import Mapping
 
 from pyrun.aio_line import AsyncLine
@@ -34,5 +35,5 @@ async def _link(environ: Mapping[str, str]) -> StreamLink:
     connection = (
         await asyncio.to_thread(connect, environ) if is_alone(environ) else connect(environ)
     )
-    await attach(link, connection)
+    await attach(link, socket.socket(fileno=connection.detach()))
     return link

@@ -171,7 +171,8 @@ def unpacked(packed: dict[str, Any]) -> dict[str, Any]:
 
 
 def entries(found: list[Any]) -> list[Entry]:
-    return [Entry(tokens, unpacked(packed)) for tokens, packed in found]
+    make = tuple.__new__  # Entry's own is a Python function, and takes twice as long.
+    return [make(Entry, (tokens, unpacked(packed))) for tokens, packed in found]
 
 
 def _terms(tokens: Words, narrowing: Narrowing) -> list[Any]:

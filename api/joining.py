@@ -1,8 +1,8 @@
 """`pyrun.init()`: finds out what started this process, and connects it to its node daemon."""
 
+import _socket
 import _thread
 import os
-import socket
 import sys
 from collections.abc import Mapping
 
@@ -80,7 +80,7 @@ def caller(environ: Mapping[str, str]) -> tuple[int, int]:
     return int(environ["PYRUN_JOB"]), int(environ["PYRUN_RANK"])
 
 
-def connect(environ: Mapping[str, str]) -> socket.socket:
+def connect(environ: Mapping[str, str]) -> _socket.socket:
     if is_alone(environ):
         from pyrun.alone import socket_name
 

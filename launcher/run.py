@@ -1,9 +1,9 @@
 """The `pyrun` command from its command line to its exit status."""
 
+import _socket
 import gc
 import os
 import signal
-import socket
 
 from pyrun.launcher.command_line import parse
 from pyrun.launcher.invocation import Invocation
@@ -81,7 +81,7 @@ class OwnHead:
 
         hosts = universe_hosts(invocation.spec.placement)
         self._forked = _, descriptor = self._forked or fork_head()
-        self._channel = Channel(socket.socket(fileno=descriptor), "the head")
+        self._channel = Channel(_socket.socket(fileno=descriptor), "the head")
         # Tools find it under our pid; the rest is for a twin in another pid namespace.
         name = f"{os.getpid()}.{os.urandom(2).hex()}"
         recovering, verbose = invocation.spec.max_restarts > 0, invocation.display.verbose

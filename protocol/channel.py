@@ -1,8 +1,8 @@
 """A blocking link, for clients and ranks, which have no event loop."""
 
+import _socket  # `socket` would be a sixth of what `pyrun.init()` costs.
 import _thread
 import select
-import socket
 import time
 from collections import deque
 
@@ -21,7 +21,7 @@ class Channel:
     Our hello goes out with the first record, and the peer's is checked before its first one.
     """
 
-    def __init__(self, connection: socket.socket, peer: str) -> None:
+    def __init__(self, connection: _socket.socket, peer: str) -> None:
         self.connection = connection
         self.peer = peer  # As errors call it: "the head".
         self._reader = FrameReader()
@@ -36,7 +36,7 @@ class Channel:
         with self._sending:
             data, self._greeting = self._greeting + data, b""
             try:
-                self.connection.sendall(data, socket.MSG_NOSIGNAL)
+                self.connection.sendall(data, _socket.MSG_NOSIGNAL)
             except OSError:
                 raise self._lost() from None
 
@@ -52,7 +52,7 @@ class Channel:
     def close(self) -> None:
         """Hang up, which also wakes a thread that waits in `receive`."""
         try:
-            self.connection.shutdown(socket.SHUT_RDWR)
+            self.connection.shutdown(_socket.SHUT_RDWR)
         except OSError:
             pass
         self.connection.close()
@@ -78,7 +78,7 @@ class Channel:
         missing = self._reader.missing
         try:
             if whole and missing > _READ_SIZE:
-                data = self.connection.recv(missing, socket.MSG_WAITALL)
+                data = self.connection.recv(missing, _socket.MSG_WAITALL)
             else:
                 data = self.connection.recv(_READ_SIZE)
         except OSError:

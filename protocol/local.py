@@ -4,11 +4,15 @@ They are abstract unix sockets. These leave no file behind after a crash and do 
 TMPDIR is, but have no permissions either, so both ends ask the kernel who the other one is.
 """
 
+import _socket
 import os
-import socket
 import struct
+from typing import TYPE_CHECKING
 
 from pyrun.protocol.errors import AccessError, AlreadyExistsError, UsageError
+
+if TYPE_CHECKING:
+    import socket
 
 MAX_NAME = 64
 RANK_SOCKET_VARIABLE = "PYRUN_RANK_SOCKET"  # Holds the name of a rank's "node" socket.
@@ -28,8 +32,10 @@ def check_name(name: str) -> None:
         )
 
 
-def listen(kind: str, name: str) -> socket.socket:
+def listen(kind: str, name: str) -> "socket.socket":
     """A listening socket: of kind "head" for a universe's clients, or "node" for ranks."""
+    import socket  # Ranks only connect, and do without it.
+
     check_name(name)
     listener = socket.socket(socket.AF_UNIX)
     try:
@@ -44,10 +50,10 @@ def listen(kind: str, name: str) -> socket.socket:
     return listener
 
 
-def connect(kind: str, name: str) -> socket.socket | None:
+def connect(kind: str, name: str) -> _socket.socket | None:
     """A connection to our own user's socket of that name, or None if nobody listens there."""
     check_name(name)
-    connection = socket.socket(socket.AF_UNIX)
+    connection = _socket.socket(_socket.AF_UNIX)
     if connection.connect_ex("\0" + _prefix(kind) + name):
         connection.close()
         return None
@@ -57,18 +63,18 @@ def connect(kind: str, name: str) -> socket.socket | None:
     return connection
 
 
-def is_ours(connection: socket.socket) -> bool:
+def is_ours(connection: _socket.socket) -> bool:
     """Whether the process at the other end belongs to our user."""
     return _peer(connection)[1] == os.geteuid()
 
 
-def peer_pid(connection: socket.socket) -> int:
+def peer_pid(connection: _socket.socket) -> int:
     """The process at the other end, or 0 if it is in another pid namespace."""
     return _peer(connection)[0]
 
 
-def _peer(connection: socket.socket) -> tuple[int, ...]:
-    data = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+def _peer(connection: _socket.socket) -> tuple[int, ...]:
+    data = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, _CREDENTIALS.size)
     return _CREDENTIALS.unpack(data)
 
 
