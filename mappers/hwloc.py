@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection
+from itertools import islice
 from math import prod
 from typing import Any
 
@@ -78,24 +79,43 @@ def _checked_size(description: str) -> str:
             f"--topology {excerpt(description)} has more than {MAX_THREADS:,} hardware threads.",
             "Describe one node.",
         )
+    indexes = re.findall(r"0*([0-9]+)", " ".join(re.findall(r"indexes=[^ )]*", description)))
+    if any(int(index[:18]) >= MAX_THREADS for index in indexes):
+        raise LimitError(
+            f"--topology {excerpt(description)} has an index past {MAX_THREADS - 1:,}.",
+            "Number the objects as Linux does.",
+        )
     return description
 
 
 def _convert(machine: Any, allowed: Collection[int] | None) -> Topology:
     def cpus_of(thing: Any) -> tuple[int, ...]:
-        return tuple(cpu for cpu in thing.cpuset if allowed is None or cpu in allowed)
+        cpus = list(islice(thing.cpuset, MAX_THREADS + 1))  # hwloc's sets may be infinite.
+        if len(cpus) > MAX_THREADS:
+            raise ValueError("more CPUs than Linux can have")
+        return tuple(cpu for cpu in cpus if allowed is None or cpu in allowed)
 
-    def objects(kind: Any) -> Objects:
-        # Memory without CPUs of its own (HBM, CXL) repeats the CPUs of the node beside it.
-        return tuple(dict.fromkeys(filter(None, map(cpus_of, machine.iter_objs_by_type(kind)))))
-
-    levels = {level: objects(kind) for level, kind in _TYPES.items()}
+    levels = {
+        level: tuple(filter(None, map(cpus_of, machine.iter_objs_by_type(kind))))
+        for level, kind in _TYPES.items()
+    }
+    levels["numa"] = _with_own_cpus(levels["numa"])
     levels["core"] = levels["core"] or levels["hwthread"]
     if not levels["hwthread"]:
         raise ValueError("a topology without CPUs")
     devices = _gpus(machine, of_this_machine=allowed is not None)
     gpus = (Gpu(str(index), cpus_of(_attached_to(each))) for index, each in enumerate(devices))
     return Topology(gpus=tuple(gpus), **levels)
+
+
+def _with_own_cpus(numa: Objects) -> Objects:
+    """Memory without CPUs (HBM, CXL) is given those of the one or several nodes beside it."""
+    own, taken = set(), set[int]()
+    for cpus in sorted(numa, key=len):
+        if taken.isdisjoint(cpus):
+            own.add(cpus)
+            taken.update(cpus)
+    return tuple(cpus for cpus in dict.fromkeys(numa) if cpus in own)
 
 
 def _gpus(machine: Any, of_this_machine: bool) -> list[Any]:

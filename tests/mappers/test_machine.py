@@ -100,10 +100,33 @@ def test_a_bad_source_is_refused_in_our_words_only(source, cause, capfd, caplog)
     assert (capfd.readouterr().err, caplog.text) == ("", "")
 
 
-def test_a_huge_description_is_refused_before_it_is_built():
+@pytest.mark.parametrize(
+    "description",
+    [
+        "package:9999 core:9999 pu:9999",
+        "core:2 pu:1(indexes=0,4000000000)",
+        "numa:2(memory=1GB indexes=0,4000000000) pu:1",
+    ],
+)
+def test_a_huge_description_is_refused_before_it_is_built(description):
     need_hwloc()
     with pytest.raises(LimitError):
-        read_topology("package:9999 core:9999 pu:9999")
+        read_topology(description)
+
+
+def test_a_file_with_an_infinite_cpu_set_is_refused(tmp_path):
+    need_hwloc()
+    text = (CONFORMANCE / "topologies/p1c4.xml").read_text()
+    (tmp_path / "node.xml").write_text(text.replace("0x0000000f", "0xf...f"))
+    with pytest.raises(UsageError, match="not a topology"):
+        read_topology(str(tmp_path / "node.xml"))
+
+
+@pytest.mark.parametrize("memory", ["[numa] l3:2 [numa]", "l3:2 [numa] [numa(memory=4000000000)]"])
+def test_memory_without_cpus_of_its_own_is_no_place_for_ranks(memory):
+    need_hwloc()
+    topology = read_topology(f"package:2 {memory} core:2 pu:1")
+    assert topology.numa == ((0, 1), (2, 3), (4, 5), (6, 7))
 
 
 def test_reading_a_topology_leaves_our_variables_alone(pyrun):
