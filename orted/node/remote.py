@@ -11,12 +11,13 @@ import re
 import signal
 import sys
 from collections.abc import Awaitable, Callable
-from subprocess import PIPE
-from typing import Any, cast
+from contextlib import closing
+from typing import Any
 
 from pyrun.orted.launchers import Command
 from pyrun.orted.node import shepherds
 from pyrun.orted.node.boot import IMPORTED
+from pyrun.orted.node.pipes import Pipes
 from pyrun.protocol.membership import StartFailure
 from pyrun.protocol.settings import UniverseSettings
 
@@ -85,22 +86,24 @@ class Remote(asyncio.SubprocessProtocol):
         return failure
 
     async def _run_once(self) -> None:
-        loop = asyncio.get_running_loop()
         self._status, self._stdout, self._stderr = None, b"", b""
-        self._heard, self._exited, self._drained = (asyncio.Event() for _ in range(3))
-        try:
-            transport, _ = await loop.subprocess_exec(
-                lambda: self, *self.command.argv, stdin=PIPE, env=self.command.env
-            )
-        except OSError as error:
-            self._status, self._stderr = 255, f"{self.command.argv[0]}: {error.strerror}".encode()
-            return
+        self._heard, self._exited = asyncio.Event(), asyncio.Event()
+        with closing(Pipes(self._received)) as pipes:
+            try:
+                transport = await pipes.spawn(self, self.command.argv, self.command.env)
+            except OSError as error:
+                self._status = 255
+                self._stderr = f"{self.command.argv[0]}: {error.strerror}".encode()
+            else:
+                await self._watch(transport, pipes)
+
+    async def _watch(self, transport: asyncio.SubprocessTransport, pipes: Pipes) -> None:
         pid = transport.get_pid()
         shepherds.helpers.add(pid)
         try:
-            await self._hand_over(cast(asyncio.WriteTransport, transport.get_pipe_transport(0)))
+            await self._hand_over(pipes)
             await self._exited.wait()
-            await _within(_LAST_WORDS, self._drained)
+            await _within(_LAST_WORDS, pipes.drained)
             self._status = transport.get_returncode()
         finally:
             if not self._exited.is_set():
@@ -109,19 +112,16 @@ class Remote(asyncio.SubprocessProtocol):
             transport.close()
             shepherds.helpers.discard(pid)
 
-    async def _hand_over(self, stdin: asyncio.WriteTransport) -> None:
-        if not stdin.is_closing():
-            stdin.write(_BAIT)
+    async def _hand_over(self, pipes: Pipes) -> None:
+        pipes.write(_BAIT)
         await self._heard.wait()
         start = await self._start() | {
             "name": self.command.hosts[0],
             "name_variable": self.command.name_variable,
         }
-        if self._marks[_PYTHON] and not stdin.is_closing():
-            stdin.write(json.dumps(start).encode())
-        stdin.close()
+        pipes.write(json.dumps(start).encode() if self._marks[_PYTHON] else b"", last=True)
 
-    def pipe_data_received(self, descriptor: int, data: bytes) -> None:
+    def _received(self, descriptor: int, data: bytes) -> None:
         if descriptor == 1:  # Login scripts print here too.
             lines, _, self._stdout = (self._stdout[-_KEPT:] + data).rpartition(b"\n")
             for mark in self._marks:
@@ -139,9 +139,6 @@ class Remote(asyncio.SubprocessProtocol):
     def process_exited(self) -> None:
         self._heard.set()
         self._exited.set()
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self._drained.set()
 
 
 async def _within(seconds: float, event: asyncio.Event) -> None:

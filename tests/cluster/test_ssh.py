@@ -111,6 +111,11 @@ def test_a_command_template_starts_daemons_without_ssh(cluster, ending):
     check_ranks_run_on_their_hosts(cluster.one_rank_each(2, "--ssh-command", template), 2)
 
 
+def test_a_wrapper_around_ssh_can_open_its_streams_by_name(cluster, tmp_path):
+    wrapper = script(tmp_path / "login", 'set -e; echo in >/dev/stderr; ssh "$@" </dev/stdin')
+    check_ranks_run_on_their_hosts(cluster.one_rank_each(2, "--ssh-command", wrapper), 2)
+
+
 def test_remote_python_is_what_runs_the_daemons_and_scripts(cluster, tmp_path):
     wrapper = script(tmp_path / "python", f'echo "$(hostname)" >>{tmp_path}/ran; exec "$@"')
     pyrun = cluster.one_rank_each(2, "--remote-python", f"{wrapper} {sys.executable}")
