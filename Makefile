@@ -23,7 +23,7 @@ run: $(VENV)/.installed
 test: $(VENV)/.installed-tools mpi
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(TESTS)
 
-mpi: build/mpi/mpich/.installed build/mpi/openmpi/.installed
+mpi: $(VENV)/mpi/mpich/.installed $(VENV)/mpi/openmpi/.installed
 
 lint: $(VENV)/.installed-tools view
 	$(BIN)/ruff check .
@@ -43,8 +43,8 @@ format: $(VENV)/.installed-tools
 
 wheel: dist/.built
 
-bench: build/bench/pyrun/.installed mpi
-	build/bench/pyrun/bin/python -m benchmarks.run $(ONLY)
+bench: $(VENV)/bench/.installed mpi
+	$(VENV)/bench/bin/python -m benchmarks.run $(ONLY)
 
 acceptance: $(VENV)/.installed-tools mpi
 	$(BIN)/pytest tests/acceptance
@@ -64,7 +64,7 @@ $(VENV)/.installed-tools: pyproject.toml | $(BIN)/python
 	@touch $@ $(VENV)/.installed
 
 # The wheels of two MPI libraries install the same files, so each has its own environment.
-build/mpi/%/.installed: | $(BIN)/python
+$(VENV)/mpi/%/.installed: | $(BIN)/python
 	$(BIN)/python -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) $* mpi4py
 	@touch $@
@@ -76,7 +76,7 @@ dist/.built: pyproject.toml $(SOURCE) | $(BIN)/python
 	@touch $@
 
 # pip byte-compiles what it installs. The second install replaces a wheel of the same version.
-build/bench/pyrun/.installed: dist/.built
+$(VENV)/bench/.installed: dist/.built
 	test -d $(@D) || $(BIN)/python -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) dist/*.whl
 	$(@D)/bin/python $(INSTALL) --force-reinstall --no-deps dist/*.whl

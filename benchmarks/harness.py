@@ -88,8 +88,8 @@ class Bench:
         self.python = Path(sys.executable)  # Has the wheel installed, so `import pyrun` works too.
         self.pyrun = self.python.with_name("pyrun")
         self.pyorted = self.python.with_name("pyorted")
-        self.mpich_prefix = ROOT / "build/mpi/mpich"  # Both have bin/mpicc, and mpi4py.
-        self.openmpi_prefix = ROOT / "build/mpi/openmpi"
+        libraries = Path(sys.prefix).with_name("mpi")  # From `make mpi`: with mpicc and mpi4py.
+        self.mpich_prefix, self.openmpi_prefix = libraries / "mpich", libraries / "openmpi"
         self.hydra = [self.mpich_prefix / "bin/mpiexec"]
         self.openmpi = [self.openmpi_prefix / "bin/mpiexec", "--allow-run-as-root"]
         self.openmpi += ["--oversubscribe", "--bind-to", "none"]

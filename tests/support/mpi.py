@@ -3,16 +3,16 @@
 import hashlib
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 from .needs import need, need_program
-from .programs import ROOT
 
 
 class Mpi:
     def __init__(self, name):
         self.name = name
-        self.prefix = ROOT / "build/mpi" / name
+        self.prefix = Path(sys.prefix, "mpi", name)
         need((self.prefix / ".installed").exists(), f"{name} is not set up: run `make mpi`")
         self.python = self.prefix / "bin/python"  # Has mpi4py, and not pyrun.
         self.mpiexec = self.prefix / "bin/mpiexec"
