@@ -9,6 +9,10 @@ from pyrun.protocol.record import Record
 
 WILDCARD = 0xFFFFFFFE  # As a rank: all of its job.
 SOCKET_NAME = "pmix"
+ONE_UNIVERSE = (
+    "Open MPI's jobs connect only within one universe: start one with `pyorted start NAME`, "
+    "and give each pyrun --universe NAME."
+)
 
 Proc = tuple[str, int]  # A job's name, and a rank.
 

@@ -12,14 +12,10 @@ from pyrun.orted.exchange import Incoming
 from pyrun.orted.head.head import Head, Observer
 from pyrun.orted.head.job import Job
 from pyrun.protocol.errors import DisconnectedError
-from pyrun.protocol.pmix import WILDCARD, Gather, Gathered, Namespace, Proc
+from pyrun.protocol.pmix import ONE_UNIVERSE, WILDCARD, Gather, Gathered, Namespace, Proc
 
 _Key = tuple[str, frozenset[Proc]]
 _GONE = "A job that takes part in the operation has ended"
-_ONE_UNIVERSE = (
-    "Open MPI's jobs connect only within one universe: start one with `pyorted start NAME`, "
-    "and give each pyrun --universe NAME."
-)
 
 
 class _Round:
@@ -49,7 +45,7 @@ class Gathers(Observer):
         if key not in self._rounds:
             running = {job.name for job in self._jobs.values() if job.state != "ended"}
             if not running.issuperset(name for name, _ in share.participants):
-                raise DisconnectedError(f"{_GONE}, or is in another universe.", _ONE_UNIVERSE)
+                raise DisconnectedError(f"{_GONE}, or is in another universe.", ONE_UNIVERSE)
             self._rounds[key] = _Round(key[1])
         current = self._rounds[key]
         for namespace, count in share.shares:

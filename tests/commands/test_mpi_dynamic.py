@@ -1,5 +1,7 @@
 """Jobs that spawn others, and jobs that find each other by name, with either MPI library."""
 
+import signal
+
 from support.mpi_checks import CHECKS, DYNAMIC, meet
 from support.programs import python
 from support.universes import name_server
@@ -91,6 +93,9 @@ def test_two_open_mpi_runs_are_told_that_they_need_one_universe(pyrun, openmpi):
         run = pyrun.using(flags, "-np", 1, openmpi.compile(CHECKS))
         server = run.start("serve", "ocean", env=DYNAMIC)
         server.until_output("published")
-        for result in run("visit", "ocean", env=DYNAMIC), server.finished():
+        for _ in range(2):  # The server is not harmed.
+            result = run("visit", "ocean", env=DYNAMIC)
             assert result.status != 0
             result.expect(result.status, "cannot connect", "--universe NAME")
+        server.send_signal(signal.SIGTERM)
+        server.finished().expect(128 + signal.SIGTERM)

@@ -49,6 +49,12 @@ def publish(values: abi.Values) -> list[names.Publish]:
     ]
 
 
+def ports_visited(publishes: list[names.Publish]) -> list[bytes]:
+    """Open MPI begins MPI_Comm_connect by publishing PORT:connect, for the port's owner to read."""
+    keys = (each.name.rpartition(":") for each in publishes if each.once)
+    return [encode(port) for port, _, side in keys if side == "connect"]
+
+
 def _stored(value: int | str | bytes | None) -> tuple[bytes, names.Form]:
     if isinstance(value, str):
         return encode(value), "text"

@@ -53,12 +53,14 @@ _ANSWERS: dict[str, tuple[int, Any]] = {
     "pmix.qry.psets": (abi.STRING, ""),
 }
 _LAST_CONTEXT = 0xFFFFFFFF  # Counting down keeps clear of the numbers that libraries make up.
+_FOREIGN_PORT = pmix.Log(f"pyrun: cannot connect. The port is another run's. {pmix.ONE_UNIVERSE}")
 
 
 class Upcalls:
     def __init__(self, host: "Host") -> None:
         self._host = host
         self._library = host.library
+        self._foreign: set[bytes] = set()  # What lookups found of other universes: their ports.
 
     def table(self) -> dict[int, Any]:
         return {
@@ -168,8 +170,11 @@ class Upcalls:
     # Names.
 
     def publish(self, proc: int, infos: int, count: int, done: Callback, token: int) -> None:
-        publishes = requests.publish(abi.read_values(infos, count))
-        self._perform(abi.read_proc(proc), publishes, done, token)
+        caller, publishes = abi.read_proc(proc), requests.publish(abi.read_values(infos, count))
+        if self._foreign.isdisjoint(requests.ports_visited(publishes)):
+            self._perform(caller, publishes, done, token)
+        else:  # Any later refusal would abort the port's owner too, and leave this rank waiting.
+            self._ask_all(caller, [_FOREIGN_PORT], lambda _: done(abi.ERR_UNREACH, token))
 
     def unpublish(self, proc: int, keys: int, infos: int, count: int, *completion: Any) -> None:
         unpublishes = requests.unpublish(abi.read_strings(keys), abi.read_values(infos, count))
@@ -181,6 +186,7 @@ class Upcalls:
 
         def finish(replies: list[Reply]) -> None:
             found = [each.value for each in replies if isinstance(each.value, names.Published)]
+            self._foreign.update(published.value for published in found if published.run)
             arena, entries = abi.Arena(), (abi.PdataStruct * len(found))()
             for entry, published in zip(entries, found, strict=True):
                 entry.key = encode(published.name)
