@@ -14,6 +14,7 @@ from support.programs import EXAMPLES, send_modes_output, shell
 from support.universes import name_server, resident
 
 LIBRARIES = ["debian-openmpi", "debian-mpich", "intel"]
+INTEL = "intel", "impi-rt", "impi-devel"
 # Intel MPI can open a port only with this, under its own launcher too.
 SETTINGS = {"I_MPI_FABRICS": "shm:ofi"}
 THREE_HOSTS = ["-H", "node01:2,node02:2,node03:2"]
@@ -28,7 +29,7 @@ def library(request):
 def build(library, environment, tmp_path_factory):
     """Compiles a C file with the library."""
     if library == "intel":
-        prefix = environment("intel", "impi-rt", "impi-devel")
+        prefix = environment(*INTEL)
         compiler, lib = need_program("gcc"), prefix / "lib"
         flags = [f"-I{prefix}/include", f"-L{lib}", "-lmpi", f"-Wl,-rpath,{lib}"]
     else:
@@ -41,6 +42,12 @@ def build(library, environment, tmp_path_factory):
         return program
 
     return build
+
+
+@pytest.fixture(scope="module")
+def fabric(library, environment):
+    """Flags by which Intel MPI finds the libfabric of its wheel, as its own launcher needs too."""
+    return ["-x", f"LD_LIBRARY_PATH={environment(*INTEL)}/lib"] if library == "intel" else []
 
 
 def test_the_four_send_modes(pyrun, build):
@@ -72,25 +79,26 @@ def segments():
     return {path for path in Path("/dev/shm").iterdir() if path.name.startswith(starts)}
 
 
-def test_spawn(pyrun, library, build):
+def test_spawn(pyrun, library, build, fabric):
     if library == "debian-mpich":
         pytest.skip("this build cannot spawn under its own launcher either")
-    result = pyrun.ok("-np", 2, build(CHECKS), "spawn-multiple", env=SETTINGS)
+    result = pyrun.ok(fabric, "-np", 2, build(CHECKS), "spawn-multiple", env=SETTINGS)
     assert "5 together, total 212" in result.lines
 
 
-def test_two_jobs_of_a_universe_connect_by_name(pyrun, library, build):
+def test_two_jobs_of_a_universe_connect_by_name(pyrun, library, build, fabric):
     if library == "debian-mpich":
         pytest.skip("this build cannot open a port under its own launcher either")
     with resident(pyrun, "-H", "localhost:2") as universe:
-        assert "2 together, total 101" in meet(universe.pyrun, build(CHECKS), SETTINGS)
+        lines = meet(universe.pyrun.using(fabric), build(CHECKS), SETTINGS)
+    assert "2 together, total 101" in lines
 
 
-def test_two_runs_connect_through_a_name_server(pyrun, library, build):
+def test_two_runs_connect_through_a_name_server(pyrun, library, build, fabric):
     if library != "intel":
         pytest.skip("Open MPI needs one universe, and this MPICH cannot open a port")
     with name_server(pyrun) as flags:
-        assert "2 together, total 101" in meet(pyrun.using(flags), build(CHECKS), SETTINGS)
+        assert "2 together, total 101" in meet(pyrun.using(flags, fabric), build(CHECKS), SETTINGS)
 
 
 def test_sessions(pyrun, library, build):
@@ -100,13 +108,14 @@ def test_sessions(pyrun, library, build):
 
 
 @pytest.mark.parametrize("order", ["slot", "node"])
-def test_an_allreduce_on_three_uneven_hosts(cluster, library, build, order):
-    pyrun = cluster.pyrun.using(THREE_HOSTS, "-np", 5, "--map-by", order)
+def test_an_allreduce_on_three_uneven_hosts(cluster, library, build, fabric, order):
+    pyrun = cluster.pyrun.using(fabric, THREE_HOSTS, "-np", 5, "--map-by", order)
     check_allreduce(pyrun, library, build, 5)
 
 
-def test_an_allreduce_under_slurm(slurm, library, build):
-    check_allreduce(slurm.pyrun.under("salloc", "--quiet", "-N3", "-n3"), library, build, 3)
+def test_an_allreduce_under_slurm(slurm, library, build, fabric):
+    pyrun = slurm.pyrun.using(fabric).under("salloc", "--quiet", "-N3", "-n3")
+    check_allreduce(pyrun, library, build, 3)
 
 
 def check_allreduce(pyrun, library, build, size):
