@@ -214,7 +214,8 @@ def stop(universe: str | None, force: bool, as_json: bool) -> None:
         if not force:
             _ask_to_stop(channel, name)
         elif pid:
-            os.kill(pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):  # It was stopping already.
+                os.kill(pid, signal.SIGKILL)
         else:
             raise UsageError("--force needs the head's process.", "Run it on the head's host.")
     while pid and _is_alive(pid):  # Its name is free only once it has exited.

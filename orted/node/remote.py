@@ -11,7 +11,7 @@ import re
 import signal
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from pyrun.orted.launchers import Command
@@ -107,7 +107,8 @@ class Remote(asyncio.SubprocessProtocol):
             self._status = transport.get_returncode()
         finally:
             if not self._exited.is_set():
-                transport.send_signal(signal.SIGTERM)  # Only so does srun take its step along.
+                with suppress(ProcessLookupError):  # The loop tells of an exit a turn after it.
+                    transport.send_signal(signal.SIGTERM)  # Only so does srun take its step along.
                 await _within(2, self._exited)
             transport.close()
             shepherds.helpers.discard(pid)
