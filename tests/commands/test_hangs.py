@@ -119,6 +119,16 @@ def test_native_stacks_end_at_the_mpi_call(pyrun, mpi, tools, tool):
         assert groups[ranks]["tool"] == tool
 
 
+def test_the_last_tool_may_take_the_time_that_is_left(pyrun, tools):
+    script(tools / "gdb", "/bin/sleep 5.2; echo '#0  main () at slow.c:3'")
+    job = pyrun.start("-np", 1, "/bin/sleep", 600, env={"PATH": tools})
+
+    def frames():
+        return until_stacks(pyrun, job)["groups"][0]["frames"]
+
+    assert [frame["file"] for frame in until(frames, "gdb's frames")] == ["slow.c"]
+
+
 def test_with_no_tool_the_states_are_shown_and_what_to_install(pyrun, tools):
     program = shell(
         '[ $PYRUN_RANK = 3 ] && exit; echo "rank $PYRUN_RANK pid $$"; exec /bin/sleep 600'

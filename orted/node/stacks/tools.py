@@ -14,15 +14,15 @@ from pyrun.orted.node.stacks import parsing
 from pyrun.orted.node.stacks.processes import IN_THE_KERNEL, STOPPED, Process, status_of
 from pyrun.protocol.stacks import Tool
 
-_TOOL_TIME = 5.0  # Seconds, which leaves some for another tool.
+_TOOL_TIME = 5.0  # Seconds, which leaves some for the next tool. The last gets all that is left.
 _POLL = 0.05
 _CROWD = 16  # Ranks for each core, from which py-spy would take too long to come first.
-_GDB = ["-nx", "-batch", "-iex", "set auto-load off", "-iex", "set print frame-arguments presence"]
+# Unpacking the system's separate debug files would make eu-stack ten times slower, and gdb three.
+_GDB = ["auto-load off", "debug-file-directory /dev/null", "print frame-arguments presence"]
 _OPTIONS: dict[Tool, list[str]] = {
     "py-spy": ["dump", "--json"],
-    # Unpacking the system's separate debug files would make it ten times slower.
     "eu-stack": ["-1", "--module", "--source", "--debuginfo-path=/dev/null"],
-    "gdb": [*_GDB, "-ex", "backtrace 100"],
+    "gdb": ["-nx", "-batch", *(f"-iex=set {each}" for each in _GDB), "-ex", "backtrace 100"],
 }
 _PY_SPY = "For Python's frames, install py-spy there: pip install 'pyrun-orte[stacks]'."
 _NATIVE = "For a stack, install eu-stack (of elfutils) or gdb there."
@@ -54,15 +54,15 @@ class Tools:
             for_python: list[Tool] = ["py-spy", "faulthandler"]
             tools[:0] = for_python[::-1] if self._crowded else for_python
         note = _PY_SPY if process.python and not self._paths["py-spy"] else ""
+        tools = [tool for tool in tools if tool == "faulthandler" or self._paths[tool]]
         for tool in tools:
             trouble = ""
-            if tool == "faulthandler":
-                threads = await self._dump(process, stderr) if stderr else []
-            elif path := self._paths[tool]:
+            if path := self._paths.get(tool):
+                limit = None if tool == tools[-1] else _TOOL_TIME
                 async with self._turns:
-                    threads, trouble = await _attach(tool, path, process)
+                    threads, trouble = await _attach(tool, path, process, limit)
             else:
-                continue
+                threads = await self._dump(process, stderr) if stderr else []
             if threads:
                 second_best = process.python and tool in ("eu-stack", "gdb")
                 return Finding(tool, threads, note if second_best else "")
@@ -93,14 +93,16 @@ class Tools:
         return threads
 
 
-async def _attach(tool: Tool, path: str, process: Process) -> tuple[parsing.Threads, str]:
+async def _attach(
+    tool: Tool, path: str, process: Process, limit: float | None
+) -> tuple[parsing.Threads, str]:
     """The threads, or else why there are none."""
     finished = False
     argv = [path, *_OPTIONS[tool], "-p", str(process.pid)]
     if tool == "py-spy" and process.state == STOPPED:
         argv.append("--nonblocking")  # It fails to stop what is stopped already.
     try:
-        async with asyncio.timeout(_TOOL_TIME):
+        async with asyncio.timeout(limit):
             # With no variables, neither debugger looks for symbols on the network.
             _, out, err = await run_tool(argv, {})
         finished = True
