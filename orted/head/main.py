@@ -74,6 +74,10 @@ async def serve(head: Head, tell: Callable[[Record], None]) -> None:
             from pyrun.orted.head.startup import start_daemons
 
             nodes += await start_daemons(head, others, tell)
+        elif create.settings.launcher:
+            from pyrun.orted.launchers import LAUNCHERS
+
+            LAUNCHERS.get(create.settings.launcher)  # None is needed, but a wrong name is refused.
         if not head.stopping.is_set():
             head.nodes.add(nodes)
             tell(Ready())

@@ -103,6 +103,12 @@ def test_an_unknown_flag_is_refused_with_the_nearest_and_nothing_runs(pyrun):
     assert not (pyrun.cwd / "ran").exists()
 
 
+def test_an_unknown_launcher_is_refused_even_where_none_is_needed(pyrun, tmp_path):
+    pyrun("--launcher", "shh", "-np", 1, "touch", "ran").expect(125, "shh", "slurm, ssh, local")
+    assert not (tmp_path / "ran").exists()
+    pyrun.ok("--launcher", "slurm", "-np", 1, "true")
+
+
 def test_help_and_version_leave_no_head_behind(pyrun):
     assert "--timeout" in pyrun.ok("--help").stdout
     assert "pyrun" in pyrun.ok("--version").stdout
