@@ -44,6 +44,11 @@ def _step(failure: StartFailure, settings: UniverseSettings) -> tuple[str, str]:
     late = f" within {settings.start_timeout:g} s" if failure.timed_out else ""
     longer = " A slow start needs a longer --start-timeout." if failure.timed_out else ""
     match failure.step:
+        case "launcher" if "command-line and remote command" in failure.words:
+            return (
+                "ssh's configuration sets a RemoteCommand, which leaves no room for the daemon",
+                "Add --ssh-args '-o RemoteCommand=none'.",
+            )
         case "launcher":
             check = f"`ssh {failure.hosts[0]} true` works without asking anything"
             if failure.launcher != "ssh":
