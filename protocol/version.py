@@ -3,4 +3,4 @@
 RELEASE = "0.1.0"
 
 # Raise this with any change to a frame or a record that travels.
-PROTOCOL = 1
+PROTOCOL = 2

@@ -8,7 +8,7 @@ A dialect adds what only it knows, such as its server's address. docs/mpi.md lis
 
 from collections.abc import Mapping
 
-from pyrun.protocol.errors import MappingError
+from pyrun.orted.node import gpus
 from pyrun.protocol.job import App
 from pyrun.protocol.jobmap import Seat
 from pyrun.protocol.record import Record
@@ -39,7 +39,6 @@ _HOST_SPECIFIC = (
     *("SLURMD_NODENAME", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS"),
     "SLURM_TOPOLOGY_ADDR",
 )
-_GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 class NodeContext(Record):
@@ -117,7 +116,7 @@ def rank_environment(
             cores = len(seat.cpus) * node.cores // node.threads
             env["OMP_NUM_THREADS"] = str(max(cores // masks.count(masks[local_rank]), 1))
     if seat.gpus:
-        env |= _gpus(seat.gpus, node, base)
+        env |= gpus.for_rank(seat.gpus, node.environ, base)
     return env
 
 
@@ -135,9 +134,8 @@ def _inherited(callers: dict[str, str], app: App, node: NodeContext) -> dict[str
     if not node.callers_host:
         for name in _HOST_SPECIFIC:
             env.pop(name, None)
-        # A scheduler grants each node its own GPUs, but a user's choice holds for all nodes.
-        own = (name for name in (*_HOST_SPECIFIC, *_GPU_LISTS) if name in node.environ)
-        env |= {name: node.environ[name] for name in own}
+        env |= {name: node.environ[name] for name in _HOST_SPECIFIC if name in node.environ}
+    env |= gpus.for_node(callers, node.environ, node.callers_host)
     if app.inherit is not None:
         return {name: env[name] for name in app.inherit if name in env}
     return env
@@ -190,34 +188,3 @@ def _torch(launch: Launch, app: App, node: NodeContext, local_size: int) -> dict
         "TORCHELASTIC_RESTART_COUNT": str(launch.attempt),
         "TORCHELASTIC_MAX_RESTARTS": str(launch.spec.max_restarts),
     }
-
-
-def _gpus(indexes: tuple[int, ...], node: NodeContext, base: Mapping[str, str]) -> dict[str, str]:
-    # The map was made from what the daemon sees, so its lists come first.
-    lists = node.environ if any(name in node.environ for name in _GPU_LISTS) else base
-    cuda = _pick(indexes, lists, "CUDA_VISIBLE_DEVICES")
-    # ROCm filters twice: HIP's list, or else CUDA's, counts within what ROCR's has left.
-    hip = _pick(indexes, lists, "HIP_VISIBLE_DEVICES") if "HIP_VISIBLE_DEVICES" in lists else cuda
-    within_rocr = tuple(map(int, hip)) if "".join(hip).isdecimal() else indexes
-    if lists.get("ROCR_VISIBLE_DEVICES") == lists.get("CUDA_VISIBLE_DEVICES", ""):
-        within_rocr = indexes  # Slurm, unless told the vendor, gives both the same list.
-    env = {
-        "CUDA_VISIBLE_DEVICES": ",".join(cuda),
-        "ROCR_VISIBLE_DEVICES": ",".join(_pick(within_rocr, lists, "ROCR_VISIBLE_DEVICES")),
-        "HIP_VISIBLE_DEVICES": ",".join(map(str, range(len(indexes)))),
-    }
-    if "CUDA_VISIBLE_DEVICES" not in lists and "CUDA_DEVICE_ORDER" not in base:
-        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As the topology counts; CUDA's is by speed.
-    return env
-
-
-def _pick(indexes: tuple[int, ...], lists: Mapping[str, str], name: str) -> list[str]:
-    if not lists.get(name):
-        return list(map(str, indexes))
-    devices = [device.strip() for device in lists[name].split(",")]
-    if max(indexes) >= len(devices):
-        raise MappingError(
-            f"The job needs {max(indexes) + 1} GPUs on a node, but {name} lists {len(devices)}.",
-            f"List more in {name}, or ask for fewer with --gpus-per-rank.",
-        )
-    return [devices[index] for index in indexes]
