@@ -62,6 +62,9 @@ class Submission(Generic[T]):
         self._args = args
         self._text = bool(given.get("text"))
         self._input = _input_bytes(given.get("input", b""))
+        if given.get("max_restarts") and not isinstance(self._input.obj, bytes):
+            self._input = memoryview(bytes(self._input))  # The caller may change its buffer.
+        self._position = 0
         self._captured: list[Piece] | None = [] if given.get("capture_output") else None
         self._streams = {STDOUT: sys.stdout, STDERR: sys.stderr}
         self._decoders: dict[tuple[int, int, int], codecs.IncrementalDecoder] = {}
@@ -95,13 +98,12 @@ class Submission(Generic[T]):
                 self._maps[message.job] = message.map
                 self.future._launched = True
             elif isinstance(message, client.InputWanted):
-                piece, self._input = (
-                    self._input[: client.STDIN_CHUNK],
-                    self._input[client.STDIN_CHUNK :],
-                )
+                piece = self._input[self._position : self._position + client.STDIN_CHUNK]
+                self._position += len(piece)
                 self.future._tell(client.Input(message.ticket, bytes(piece)))
             elif isinstance(message, client.Restarting):
                 self._earlier.append((message.result, dict(self._maps)))
+                self._position = 0
                 self._restart()
         except Exception as error:  # Such as a closed sys.stdout: output would be lost.
             self._error = error

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pyrun.launcher.invocation import Invocation
@@ -12,10 +13,11 @@ from pyrun.launcher.signals import SignalRelay
 from pyrun.launcher.stdin import StdinPump
 from pyrun.protocol import client
 from pyrun.protocol.channel import Channel
-from pyrun.protocol.errors import REFUSED, DisconnectedError
+from pyrun.protocol.errors import REFUSED, DisconnectedError, PyrunError
+from pyrun.protocol.job import STDIN_NONE
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.record import Record
-from pyrun.protocol.report import JobResult
+from pyrun.protocol.report import Failure, JobResult
 from pyrun.protocol.tree import CREDIT_STEP, OUTPUT_COST
 
 if TYPE_CHECKING:
@@ -36,7 +38,13 @@ class Session:
 
             self._screen = CollatingScreen(self._display)
         self._files = Files(self._display.output_dir) if self._display.output_dir else None
-        self._stdin = StdinPump(lambda data: channel.send(client.Input(_TICKET, data)))
+        self._stdin = StdinPump(self._send_input)
+        self._replay: Replay | None = None
+        if self._spec.max_restarts and self._spec.stdin != STDIN_NONE:
+            from pyrun.launcher.replay import Replay
+
+            self._replay = Replay(self._send_input)
+        self._lost_input: PyrunError | None = None
         self._signals = SignalRelay(_TICKET, self._spec.grace, channel.send)
         self._family: dict[int, int] = {}  # Its jobs, numbered from 1 as in Open MPI's tags.
         self._owed: dict[int, int] = {}
@@ -72,12 +80,17 @@ class Session:
         except DisconnectedError:
             pass  # The head's last words, if it had any, are still to be read.
 
+    def _send_input(self, data: bytes) -> None:
+        self._send(client.Input(_TICKET, data))
+
     def _show(self, message: Record | None) -> None:
         match message:
             case client.Printed():
                 self._print(message)
             case None:
                 self._flush()
+            case client.InputWanted() if self._replay:
+                self._with_replay(self._replay.want)
             case client.InputWanted():
                 self._stdin.want()
             case client.Launched():
@@ -105,17 +118,28 @@ class Session:
             case client.Restarting(_, result):
                 from pyrun.launcher.failure_report import show_failure
 
+                if self._replay:
+                    self._with_replay(self._replay.rewind)
                 self._end_attempt(result)
                 self._make_room()
                 _show_stacks(result)
                 show_failure(result)
+
+    def _with_replay(self, step: Callable[[], None]) -> None:
+        """An attempt that cannot have all its input is killed, and never sees the input end."""
+        try:
+            if not self._lost_input:
+                step()
+        except PyrunError as error:
+            self._lost_input = error
+            self._send(client.Interrupt(_TICKET, int(signal.SIGKILL)))
 
     def _launched(self, launched: client.Launched) -> None:
         job, job_map = launched.job, launched.map
         self._maps[job] = job_map
         number = self._family.setdefault(job, len(self._family) + 1)
         self._screen.begin(number, job_map)
-        if number == 1 and self.attempts:
+        if number == 1 and self.attempts and not self._lost_input:
             from pyrun.protocol.phrases import counted, name_hosts
 
             where = f"{counted(job_map.size, 'rank')} on {name_hosts(job_map.hosts)}"
@@ -158,13 +182,16 @@ class Session:
 
     def _finish(self, finished: client.Finished) -> int:
         result = finished.result
+        if error := self._lost_input:
+            cause = Failure("refused", REFUSED, result.ended, result.job, detail=error.message)
+            result = result.replace(status=REFUSED, failures=[cause.replace(remedy=error.remedy)])
         self._end_attempt(result)
         if isinstance(self._lost_output, BrokenPipeError):
             return 128 + signal.SIGPIPE  # As with any program before `| head`.
         if self._lost_output or result.failures:
             self._make_room()
-        if self._lost_output:
-            show_error(self._lost_output)
+        if error := self._lost_output or self._lost_input:
+            show_error(error)
             return REFUSED
         if finished.refusal:
             show_error(finished.refusal.error())

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 
 from pyrun.protocol.client import STDIN_CHUNK
-from pyrun.protocol.errors import DisconnectedError
 
 _BACKGROUND_POLL = 0.2  # Nothing tells a running process that `fg` has brought it forward.
 
@@ -29,11 +28,8 @@ class StdinPump:
     def _pump(self) -> None:
         # With SIGTTIN blocked, reading the terminal from the background fails instead of stopping.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTIN})
-        try:
-            while self._wanted.acquire():
-                self._send(_read())
-        except DisconnectedError:
-            pass
+        while self._wanted.acquire():
+            self._send(_read())
 
 
 def _read() -> bytes:

@@ -85,7 +85,11 @@ class Interrupt(TicketMessage):
 
 
 class Input(TicketMessage):
-    """One piece of stdin for each InputWanted; an empty one is its end."""
+    """One piece of stdin for each InputWanted; an empty one is its end.
+
+    After Restarting the input begins anew. A request from before that is still answered, at once
+    and with anything, and the head drops the answer.
+    """
 
     data: bytes
 

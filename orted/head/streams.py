@@ -20,7 +20,7 @@ class Streams:
         self._suspended = False
         self._open = False  # The ranks of this attempt can take input.
         self._asked = False
-        self._held: bytes | None = None  # Input that came between two attempts, or its end.
+        self._stale = 0  # Answers still to come that are for attempts that have ended.
 
     def print(self, output: tree.Output) -> None:
         run, (job, rank, stream, when, data) = self._run, output._values()
@@ -55,21 +55,19 @@ class Streams:
 
     def open_input(self) -> None:
         self._open = self._run.spec.stdin != STDIN_NONE
-        if self._held is None:
-            self.taken(wanted=True)
-        else:
-            self._asked = True
-            self.input(self._held)
+        self.taken(wanted=True)
 
     def close_input(self) -> None:
-        self._open = False
+        """The job restarts, and the client will give its input again from the start."""
+        self._stale += self._asked
+        self._open = self._asked = False
 
     def input(self, data: bytes) -> None:
-        if self._asked:
+        if self._stale:
+            self._stale -= 1
+        elif self._asked:
             self._asked = False
-            self._held = None if self._open and data else data
-            if self._open:
-                self._run.head.send(tree.Stdin(self._run.root.id, data))
+            self._run.head.send(tree.Stdin(self._run.root.id, data))
 
     def taken(self, wanted: bool) -> None:
         if wanted and self._open and not self._asked:
