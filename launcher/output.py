@@ -1,21 +1,12 @@
-"""Writing the ranks' output: to our own streams, with prefixes if asked for, and to files."""
+"""Writing the ranks' output to our own streams, with prefixes if asked for."""
 
 import os
 import time
 
 from pyrun.launcher.invocation import DisplayOptions
-from pyrun.launcher.messages import (
-    STDERR,
-    STDOUT,
-    STREAM_NAMES,
-    WriteError,
-    write_all,
-    write_stream,
-)
+from pyrun.launcher.messages import STDERR, STDOUT, STREAM_NAMES, write_all, write_stream
 from pyrun.protocol.client import Printed
 from pyrun.protocol.jobmap import JobMap
-
-_OPEN_FILES = 256
 
 
 class Screen:
@@ -72,52 +63,3 @@ class Screen:
             job = f"{family_number}," if family_number > 1 else ""
             text += f"[{job}{ranks}] "
         return text.encode()
-
-
-class Files:
-    """--output-dir: DIR/rank.N.stdout and .stderr, with a spawned job's in DIR/job.J/."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self._begun: set[str] = set()
-        self._open: dict[str, int] = {}
-        self._most_open = min(_OPEN_FILES, os.sysconf("SC_OPEN_MAX") // 2)
-        try:
-            os.makedirs(folder, exist_ok=True)
-        except OSError as error:
-            raise self._error(folder, error) from None
-
-    def begin(self, family_number: int, size: int) -> None:
-        """Empty a job's files, so that none is missing or holds an earlier run's output."""
-        folder = self._folder_of(family_number)
-        if folder in self._begun:
-            return  # A restart adds to them.
-        self._begun.add(folder)
-        try:
-            os.makedirs(folder, exist_ok=True)
-            for rank in range(size):
-                for name in STREAM_NAMES.values():
-                    open(f"{folder}/rank.{rank}.{name}", "wb").close()
-        except OSError as error:
-            raise self._error(error.filename, error) from None
-
-    def write(self, printed: Printed, family_number: int) -> None:
-        path = (
-            f"{self._folder_of(family_number)}/rank.{printed.rank}.{STREAM_NAMES[printed.stream]}"
-        )
-        try:
-            if path not in self._open:
-                if len(self._open) >= self._most_open:
-                    os.close(self._open.pop(next(iter(self._open))))
-                self._open[path] = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-            write_all(self._open[path], printed.data)
-        except OSError as error:
-            raise self._error(path, error) from None
-
-    def _folder_of(self, family_number: int) -> str:
-        return self._folder if family_number == 1 else f"{self._folder}/job.{family_number}"
-
-    def _error(self, path: str, error: OSError) -> WriteError:
-        return WriteError(
-            f"Cannot write to {path}: {error.strerror}.", "Choose another --output-dir."
-        )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pyrun.launcher.invocation import Invocation
 from pyrun.launcher.messages import STDERR, WriteError, say, show_error, write_text
-from pyrun.launcher.output import Files, Screen
+from pyrun.launcher.output import Screen
 from pyrun.launcher.signals import SignalRelay
 from pyrun.launcher.stdin import StdinPump
 from pyrun.protocol import client
@@ -21,6 +21,8 @@ from pyrun.protocol.report import Failure, JobResult
 from pyrun.protocol.tree import CREDIT_STEP, OUTPUT_COST
 
 if TYPE_CHECKING:
+    from pyrun.launcher.output_dir import Files
+    from pyrun.launcher.replay import Replay
     from pyrun.protocol.outcome import Attempt
 
 _TICKET = 1
@@ -37,13 +39,10 @@ class Session:
             from pyrun.launcher.collation import CollatingScreen
 
             self._screen = CollatingScreen(self._display)
-        self._files = Files(self._display.output_dir) if self._display.output_dir else None
+        self._files = _files(self._display.output_dir) if self._display.output_dir else None
         self._stdin = StdinPump(self._send_input)
-        self._replay: Replay | None = None
-        if self._spec.max_restarts and self._spec.stdin != STDIN_NONE:
-            from pyrun.launcher.replay import Replay
-
-            self._replay = Replay(self._send_input)
+        replayed = self._spec.max_restarts and self._spec.stdin != STDIN_NONE
+        self._replay = _replay(self._send_input) if replayed else None
         self._lost_input: PyrunError | None = None
         self._signals = SignalRelay(_TICKET, self._spec.grace, channel.send)
         self._family: dict[int, int] = {}  # Its jobs, numbered from 1 as in Open MPI's tags.
@@ -54,6 +53,12 @@ class Session:
 
     def run(self) -> int:
         """Returns the exit status, or minus the signal that we are to end by."""
+        try:
+            return self._follow()
+        finally:
+            self._close_files()
+
+    def _follow(self) -> int:
         self._send(client.Submit(_TICKET, self._spec))
         self._signals.start()
         while True:
@@ -139,15 +144,28 @@ class Session:
         self._maps[job] = job_map
         number = self._family.setdefault(job, len(self._family) + 1)
         self._screen.begin(number, job_map)
-        if number == 1 and self.attempts and not self._lost_input:
+        restart = f"Restart {len(self.attempts)} of {self._spec.max_restarts}" * bool(self.attempts)
+        if self._lost_input:
+            restart = ""
+        elif number == 1 and restart:
             from pyrun.protocol.phrases import counted, name_hosts
 
             where = f"{counted(job_map.size, 'rank')} on {name_hosts(job_map.hosts)}"
-            say(f"Restart {len(self.attempts)} of {self._spec.max_restarts}, with {where}.")
+            say(f"{restart}, with {where}.")
         elif number == 1 and not any(map(self._display.shows, range(job_map.size))):
             say(f"--output-ranks hides all output: the last rank is {job_map.size - 1}.")
         if self._files and not self._lost_output:
-            self._files.begin(number, job_map.size)
+            self._files.begin(number, job_map.size, restart if number == 1 else "")
+
+    def _close_files(self) -> None:
+        files, self._files = self._files, None
+        if files:
+            first = self.attempts[0][0].failures if self.attempts else []
+            try:
+                files.finish(started=not first or first[0].kind != "start")
+            except WriteError as error:
+                self._lost_output = self._lost_output or error
+            files.tell_of_repairs(self._make_room)
 
     def _end_attempt(self, result: JobResult) -> None:
         self.attempts.append((result, self._maps))
@@ -186,6 +204,7 @@ class Session:
             cause = Failure("refused", REFUSED, result.ended, result.job, detail=error.message)
             result = result.replace(status=REFUSED, failures=[cause.replace(remedy=error.remedy)])
         self._end_attempt(result)
+        self._close_files()
         if isinstance(self._lost_output, BrokenPipeError):
             return 128 + signal.SIGPIPE  # As with any program before `| head`.
         if self._lost_output or result.failures:
@@ -203,6 +222,18 @@ class Session:
         if self._signals.ctrl_c and result.status == 128 + signal.SIGINT:
             return -signal.SIGINT  # A shell takes an exit to mean "handled", and loops on.
         return result.status
+
+
+def _files(folder: str) -> "Files":
+    from pyrun.launcher.output_dir import Files
+
+    return Files(folder)
+
+
+def _replay(send: Callable[[bytes], None]) -> "Replay":
+    from pyrun.launcher.replay import Replay
+
+    return Replay(send)
 
 
 def _show_stacks(result: JobResult) -> None:
