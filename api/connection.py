@@ -17,8 +17,9 @@ from pyrun.protocol import client
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.errors import DisconnectedError, PyrunError, UsageError
 from pyrun.protocol.job import JobSpec
+from pyrun.protocol.notices import Notice
 from pyrun.protocol.record import Record
-from pyrun.submission import Submission
+from pyrun.submission import Submission, say
 
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -132,6 +133,8 @@ class Connection:
             if message.refusal:
                 raise message.refusal.error()
             self.ready.set_result(None)
+        elif isinstance(message, Notice):
+            say(message.text)
         elif isinstance(message, client.TicketMessage) and message.ticket in self._open:
             submission = self._open[message.ticket]
             if isinstance(message, client.Finished):

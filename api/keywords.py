@@ -13,7 +13,7 @@ from pyrun.mappers.request import AppPlacementOptions, PlacementOptions, read_pl
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.job import STDIN_NONE, JobSpec
 from pyrun.request import build_app, build_job
-from pyrun.settings import MAX_NUMBER, comma_list, to_seconds
+from pyrun.settings import MAX_NUMBER, comma_list, read_warning, to_seconds
 
 Path = str | os.PathLike[str]
 Command = Sequence[str | bytes | os.PathLike[str]]
@@ -72,10 +72,12 @@ class JobKeywords(HostKeywords, total=False):
     master_addr: str | None
     master_port: int | None
     pmix_library: Path | None
+    output_pty: bool | None
 
     timeout: float | None
     stall_timeout: float | None
     grace: float
+    warn_signal: str | None
     keep_going: bool
     max_restarts: int
 
@@ -140,13 +142,15 @@ def job_spec(
         module=module,
         python=[_path("interpreter", given["python"])] if "python" in given else python,
     )
-    port = given.get("master_port")
+    port, timeout = given.get("master_port"), _seconds("timeout", given.get("timeout", 0)) or None
     return build_job(
         [app],
         read_placement(*placement_options(given), environ, in_universe=in_universe),
         environ,
         stdin=0 if "input" in given else STDIN_NONE,
-        timeout=_seconds("timeout", given.get("timeout", 0)) or None,
+        output_pty=bool(given["output_pty"]) if "output_pty" in given else None,
+        timeout=timeout,
+        warning=read_warning("warn_signal", text("warning", given.get("warn_signal", "")), timeout),
         stall_timeout=_seconds("stall_timeout", given.get("stall_timeout", 0)) or None,
         grace=_seconds("grace", given.get("grace", JobSpec.grace)),
         keep_going=bool(given.get("keep_going")),

@@ -22,13 +22,6 @@ ENV_FAMILIES = ("ompi", "pmi", "pmix", "torch", "slurm", "omp")
 _LIMITS = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
 
 
-def initial_environment() -> dict[str, str]:
-    """The variables that this process was started with; Python adds LC_CTYPE to os.environ."""
-    with open("/proc/self/environ", "rb", buffering=0) as file:
-        entries = [entry.partition("=") for entry in os.fsdecode(file.read()).split("\0")]
-    return {name: value for name, equals, value in entries if name and equals}
-
-
 def working_directory(environ: Mapping[str, str]) -> str:
     """The current directory, by the name the shell has for it, which other hosts know it by too."""
     logical = environ.get("PWD", "")

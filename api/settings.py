@@ -66,6 +66,31 @@ def to_seconds(value: str | float) -> float:
     return total
 
 
+def read_warning(origin: str, text: str | None, timeout: float | None) -> tuple[int, float] | None:
+    """The signal and the seconds of a text such as "USR1@5m"."""
+    if not text:
+        return None
+    import signal
+
+    name, _, lead = text.upper().removeprefix("SIG").partition("@")
+    try:
+        number = int(name) if name.isdecimal() else signal.Signals[f"SIG{name}"].value
+        seconds = to_seconds(lead.lower())
+        if number not in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            raise ValueError
+    except (KeyError, ValueError):
+        raise UsageError(
+            f"{origin} cannot be {text!r}.",
+            "Give a signal that can be caught, and a time, such as USR1@5m.",
+        ) from None
+    if timeout and seconds >= timeout:
+        raise UsageError(
+            f"{origin} {text} would come before the job's start: its time limit is {timeout:g} s.",
+            "Give a shorter time, or a longer limit.",
+        )
+    return number, seconds
+
+
 def comma_list(values: str | Iterable[str]) -> list[str]:
     """The items of an option that may be repeated, or given a list with commas, or both."""
     text = values if isinstance(values, str) else ",".join(values)

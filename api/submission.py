@@ -14,6 +14,7 @@ from pyrun.protocol.errors import DisconnectedError, UsageError
 from pyrun.protocol.job import JobSpec
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.outcome import Attempt
+from pyrun.protocol.phrases import note_text
 from pyrun.protocol.record import Record
 from pyrun.protocol.tree import CREDIT_STEP, OUTPUT_COST, STDERR, STDOUT
 from pyrun.results import Piece, Result, build_result
@@ -110,6 +111,10 @@ class Submission(Generic[T]):
             self.interrupt(signal.SIGTERM)
 
     def finish(self, outcome: client.Finished | Exception) -> None:
+        if isinstance(outcome, client.Finished):
+            for result in *(each for each, _ in self._earlier), outcome.result:
+                for note in result.notes:
+                    say(note_text(note))
         if not self.future.set_running_or_notify_cancel():
             return
         try:
@@ -165,6 +170,14 @@ class ProgramSubmission(Submission[Result[Any]]):
         if self._check:
             result.check_returncode()
         return result
+
+
+def say(text: str) -> None:
+    """pyrun's own words go to stderr even if the ranks' are captured, as a warning would."""
+    try:
+        print(f"pyrun: {text}", file=sys.stderr, flush=True)
+    except (OSError, ValueError):
+        pass  # It is closed.
 
 
 def _input_bytes(data: Any) -> memoryview:

@@ -20,10 +20,11 @@ from pyrun.launcher.options import OptionReader, Options
 from pyrun.launcher.placement_flags import PLACEMENT_FLAGS, placement_options, read_showing
 from pyrun.launcher.torchrun import apply_torchrun
 from pyrun.mappers.request import read_placement
+from pyrun.mappers.slurm_step import is_task
 from pyrun.protocol.errors import UsageError
-from pyrun.protocol.job import STDIN_ALL, STDIN_NONE, App, JobSpec
-from pyrun.request import absolute, build_app, build_job, initial_environment
-from pyrun.settings import comma_list, read_settings
+from pyrun.protocol.job import STDIN_ALL, STDIN_NONE, App, JobSpec, initial_environment
+from pyrun.request import absolute, build_app, build_job
+from pyrun.settings import comma_list, read_settings, read_warning
 
 FLAGS = [*PLACEMENT_FLAGS, *JOB_FLAGS, *DAEMON_FLAGS]
 COMPLETE_VARIABLE = "_PYRUN_COMPLETE"
@@ -69,6 +70,10 @@ def parse(argv: Sequence[str], environ: Mapping[str, str] | None = None) -> Invo
     typed = dict(reader.spelled)
     reader.read_variables(environ)
     _read_other_launchers_variables(reader, environ)
+    if is_task(environ):
+        from pyrun.launcher.slurm_tasks import settle_copies
+
+        settle_copies(reader, environ)
     return _invocation(reader, typed, environ)
 
 
@@ -143,6 +148,8 @@ def _invocation(
         timeout=options.get("timeout") or None,
         stall_timeout=options.get("stall_timeout") or None,
         grace=options.get("grace", JobSpec.grace),
+        warning=read_warning("--warn-signal", options.get("warn_signal"), options.get("timeout")),
+        output_pty={"on": True, "off": False}.get(options.get("output_pty", "auto")),
         keep_going=options.get("keep_going", not options.get("kill_on_bad_exit", True)),
         max_restarts=options.get("max_restarts", 0),
         no_env=comma_list(options.get("no_env", ())),

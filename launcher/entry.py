@@ -11,7 +11,8 @@ _JOINING = ("--universe", "-universe")
 
 def pyrun() -> None:
     gc.disable()  # Imports make no garbage.
-    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # Until there is a job to pass it on to.
+    if _signal.getsignal(_signal.SIGINT) != _signal.SIG_IGN:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # Until there is a job to pass it on to.
     _fill_standard_descriptors()
     # A guess, for the command line is not parsed yet: a wrong one costs only time.
     joining = os.environ.get("PYRUN_UNIVERSE") or any(w.startswith(_JOINING) for w in sys.argv)

@@ -23,7 +23,7 @@ _TRACEBACK = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 
 
-def show_failure(result: JobResult) -> None:
+def show_failure(result: JobResult, grace: float) -> None:
     cause, *later = result.failures
     title = headline(cause, result.job)
     first = f"pyrun: {title}." if title else f"pyrun: {cause.detail}"
@@ -31,7 +31,7 @@ def show_failure(result: JobResult) -> None:
     for text in cause.detail if title else "", cause.remedy:
         lines += _prose(text)
     lines += _quoted(_tail(cause))
-    for text in (*_alike(result), *_later(result, later), *_stopped(result)):
+    for text in (*_alike(result), *_later(result, later), *_stopped(result, grace)):
         lines += _prose(text)
     if len(lines) > _SCREENFUL and title:
         again = _prose(f"pyrun: The cause, as above: {title}.", "")
@@ -69,15 +69,18 @@ def _later(result: JobResult, failures: list[Failure]) -> Iterator[str]:
         yield f"Later still, {rest} failed too."
 
 
-def _stopped(result: JobResult) -> Iterator[str]:
+def _stopped(result: JobResult, grace: float) -> Iterator[str]:
     stopped = _whom(result, lambda _, done: done.stopped and done.returncode != -signal.SIGKILL)
     killed = _whom(result, lambda _, done: done.stopped and done.returncode == -signal.SIGKILL)
     cause = result.failures[0]
     asked_for = cause.signal if cause.kind == "interrupt" else 0
     if stopped and not asked_for:
         yield f"pyrun then stopped {stopped}."
-    if killed and asked_for != signal.SIGKILL:
-        yield f"pyrun had to kill {killed} with SIGKILL."
+    if any((each.kind, each.signal) == ("interrupt", signal.SIGKILL) for each in result.failures):
+        if killed and asked_for != signal.SIGKILL:
+            yield f"pyrun then killed {killed}."
+    elif killed:
+        yield f"pyrun had to kill {killed} with SIGKILL: --grace gave {grace:g} s to end."
 
 
 def _whom(result: JobResult, chosen: Callable[[int, RankExit], bool]) -> str:

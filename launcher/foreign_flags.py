@@ -24,8 +24,7 @@ REMEDIES = {
     "local-addr": "Use --master-addr for rank 0's address, or --interface for pyrun's own links.",
     "numa-binding": "Use --map-by numa --bind-to numa.",
     "virtual-local-rank": "Use --gpus-per-rank 1, and device 0 in the program.",
-    "signals-to-handle forward-signals": "Leave it out: INT, TERM, HUP, USR1 and USR2 are passed "
-    "on to the ranks.",
+    "signals-to-handle forward-signals": "Leave it out: signals are passed on to the ranks.",
     "shutdown-timeout": "Use --grace.",
     "event-log-handler print-all-exitcodes": "Use --report FILE for what became of each rank.",
     "time": "Use --timeout, which counts in seconds, or takes 5m, 2h or 1:30:00.",
@@ -33,7 +32,7 @@ REMEDIES = {
     "W wait k no-kill": "Use --keep-going to let ranks outlive a failure, and --timeout to bound "
     "them.",
     "u unbuffered line-buffer stream-buffering ordered-output": "Leave it out: output is passed on "
-    "as it comes, in whole lines. To stop Python buffering its own, add -x PYTHONUNBUFFERED=1.",
+    "as it comes, in whole lines. If a program in C buffers its own, add --output-pty on.",
     "export": "Your variables are passed on by default. Use -x NAME=VALUE to add one, and "
     "--genvlist or --genvnone to pass on fewer.",
     "set-env prepend-env append-env": "Use -x NAME=VALUE.",
@@ -73,7 +72,7 @@ REMEDIES = {
     "do-not-resolve personality resv-ports E preserve-env propagate": _NEEDLESS,
     "localhost": "Use --interface to choose the network that the hosts call back on.",
     "tmpdir": "Set TMPDIR.",
-    "pty xterm": "Ranks get no terminal to read from; use --stdin RANK to type to one.",
+    "pty xterm": "Use --output-pty on for a terminal on stdout, and --stdin RANK to type.",
     "prefix launch-agent": "Leave it out: your PATH and LD_LIBRARY_PATH are passed on. The hosts "
     "need Python with pyrun, which --remote-python can name.",
     "path": "Set the ranks' search path: -x PATH=DIRS.",

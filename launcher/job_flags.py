@@ -62,6 +62,9 @@ JOB_FLAGS = [
          help="Show only the output of these ranks, such as 0,4-7."),
     Flag("--output-dir --output-filename", "DIR", topic=OUTPUT, kind="directory", setting=True,
          help="Also write a file for each rank and stream in DIR."),
+    Flag("--output-pty", "on|off|auto", topic=OUTPUT, kind=("on", "off", "auto"), setting=True,
+         help="Whether the ranks' stdout is a terminal, so that C flushes each line. With auto it "
+              "is for Open MPI's programs, under --stall-timeout, and if pyrun's own is one."),
     Flag("--output", "WORDS", topic=OUTPUT, repeats=True,
          help="Open MPI 5's form of the above: tag, rank, timestamp and dir=DIR, with commas."),
 
@@ -71,7 +74,11 @@ JOB_FLAGS = [
     Flag("--stall-timeout", "TIME", topic=FAILURES, kind="seconds", setting=True,
          help="The same, after this long without output."),
     Flag("--grace", "TIME", topic=FAILURES, kind="seconds", setting=True,
-         help="How long ranks may take to obey a signal before they are killed (default: 2)."),
+         help="How long ranks may take to obey a signal, and their helpers to finish, before "
+              "they are killed (default: 25)."),
+    Flag("--warn-signal", "SIGNAL@TIME", topic=FAILURES, setting=True,
+         help="Send the ranks SIGNAL that long before --timeout or the end of the Slurm "
+              "allocation, whichever is first: USR1@5m."),
     Flag("--keep-going -disable-auto-cleanup", topic=FAILURES, setting=True,
          help="Let the other ranks run on when one fails."),
     Flag("--max-restarts", "N", topic=FAILURES, kind="index", setting=True,

@@ -16,6 +16,7 @@ from pyrun.protocol.channel import Channel
 from pyrun.protocol.errors import REFUSED, DisconnectedError, PyrunError
 from pyrun.protocol.job import STDIN_NONE
 from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.notices import Notice
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, JobResult
 from pyrun.protocol.tree import CREDIT_STEP, OUTPUT_COST
@@ -117,6 +118,10 @@ class Session:
                 behind = f", and {ahead} more ahead of it" if ahead else ""
                 ranks, slots = counted(needed, "rank"), counted(free, "slot")
                 say(f"Job {job} is waiting: it has {ranks}, with {slots} free{behind}.")
+            case Notice(text):
+                self._flush()
+                self._make_room()
+                say(text)
             case client.Step(when, text):
                 self._make_room()
                 say(f"{when - self._began:7.3f} s  {text}")
@@ -128,7 +133,7 @@ class Session:
                 self._end_attempt(result)
                 self._make_room()
                 _show_stacks(result)
-                show_failure(result)
+                show_failure(result, self._spec.grace)
 
     def _with_replay(self, step: Callable[[], None]) -> None:
         """An attempt that cannot have all its input is killed, and never sees the input end."""
@@ -171,6 +176,11 @@ class Session:
         self.attempts.append((result, self._maps))
         self._maps = {}
         self._flush()
+        for note in result.notes:
+            from pyrun.protocol.phrases import note_text
+
+            self._make_room()
+            say(note_text(note))
 
     def _flush(self) -> None:
         try:
@@ -218,7 +228,7 @@ class Session:
             from pyrun.launcher.failure_report import show_failure
 
             _show_stacks(result)
-            show_failure(result)
+            show_failure(result, self._spec.grace)
         if self._signals.ctrl_c and result.status == 128 + signal.SIGINT:
             return -signal.SIGINT  # A shell takes an exit to mean "handled", and loops on.
         return result.status

@@ -6,13 +6,15 @@ import threading
 import time
 from collections.abc import Callable
 
+from pyrun.orted.inside.signals import FOR_RANKS
 from pyrun.protocol.client import Forward, Interrupt
 from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.record import Record
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
-_FORWARDED = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT}
+_FORWARDED = FOR_RANKS - _ENDING | {signal.SIGCONT}
 _SI_KERNEL = 0x80  # As a signal's origin: a key on the terminal, not kill().
+_ECHO = 1.0  # Seconds within which a wrapper such as `timeout` repeats a SIGINT.
 _STALL = 1.0  # Seconds in one write, after the grace period, that make us give up the output.
 
 
@@ -26,8 +28,10 @@ class SignalRelay:
         self._first: int | None = None
         self._deadline = 0.0
         self._signals = _ENDING | _FORWARDED | {signal.SIGTSTP}
-        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
-            self._signals.remove(signal.SIGHUP)
+        self._last_sigint = -_ECHO
+        for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
+            if signal.getsignal(number) == signal.SIG_IGN:  # By nohup, or by `&` in a script.
+                self._signals.remove(number)
         signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
 
     def start(self) -> None:
@@ -41,13 +45,26 @@ class SignalRelay:
             else:
                 info = signal.sigtimedwait(self._signals, _STALL / 4)
             try:
-                if info:
+                if info and not self._is_echo(info):
                     self.ctrl_c |= (info.si_signo, info.si_code) == (signal.SIGINT, _SI_KERNEL)
                     self._handle(info.si_signo)
             except DisconnectedError:
                 pass
             if self._first and self._is_stalled():
                 os._exit(128 + self._first)  # The head sees our link close, and ends everything.
+
+    def _is_echo(self, info: signal.struct_siginfo) -> bool:
+        """`timeout` passes a SIGINT on to us, and again to its process group, which is ours."""
+        if info.si_signo != signal.SIGINT:
+            return False
+        if info.si_code != _SI_KERNEL and time.monotonic() - self._last_sigint < _ECHO:
+            try:
+                if self.ctrl_c or os.getpgid(info.si_pid) == os.getpgrp():
+                    return True
+            except ProcessLookupError:
+                pass
+        self._last_sigint = time.monotonic()
+        return False
 
     def _handle(self, number: int) -> None:
         if number in _FORWARDED:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import uvloop
 
 from pyrun.orted.inside.descendants import become_subreaper
+from pyrun.orted.inside.signals import survive_all
 from pyrun.protocol.errors import REFUSED, PyrunError
 from pyrun.protocol.frames import reuse_large_buffers
 
@@ -27,8 +28,7 @@ def run(main: Coroutine[Any, Any, None], name: bytes) -> NoReturn:
         become_subreaper(name)  # For the orphans of a shepherd that is killed.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(number, lambda *_: None)  # Not SIG_IGN, which ssh would inherit.
+        survive_all()
         gc.freeze()
         gc.set_threshold(_GARBAGE)
         gc.enable()
@@ -43,8 +43,8 @@ def run(main: Coroutine[Any, Any, None], name: bytes) -> NoReturn:
         os._exit(status)
 
 
-def on_termination(handler: Callable[[], None]) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):
+def on_termination(handler: Callable[[], None], also_sigint: bool = True) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT) if also_sigint else (signal.SIGTERM,):
         asyncio.get_running_loop().add_signal_handler(number, handler)
 
 

@@ -18,6 +18,13 @@ def portable(text: str | bytes) -> str:
     return os.fsencode(text).decode("utf-8", "surrogateescape")
 
 
+def initial_environment() -> dict[str, str]:
+    """The variables that this process was started with; Python adds LC_CTYPE to os.environ."""
+    with open("/proc/self/environ", "rb", buffering=0) as file:
+        entries = [entry.partition("=") for entry in os.fsdecode(file.read()).split("\0")]
+    return {name: value for name, equals, value in entries if name and equals}
+
+
 class App(Record):
     """One program of a job. Its count and hosts are at the same index in the placement."""
 
@@ -48,10 +55,12 @@ class JobSpec(Record):
     limits: dict[int, tuple[int, int]] = {}  # Soft and hard, by RLIMIT_ number.
     terminal: tuple[int, int] | None = None  # Rows and columns, if its stdout is a terminal.
 
+    output_pty: bool | None = None  # Whether the ranks' stdout is a pty; None is as they need.
     stdin: int = STDIN_NONE  # The rank that gets it, STDIN_ALL or STDIN_NONE.
     timeout: float | None = None
     stall_timeout: float | None = None
-    grace: float = 2.0
+    grace: float = 25.0  # Just inside the 30 s that Slurm and Kubernetes allow.
+    warning: tuple[int, float] | None = None  # A signal, and how long before the time is up.
     keep_going: bool = False
     max_restarts: int = 0
 

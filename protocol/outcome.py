@@ -36,7 +36,8 @@ def rank_outcomes(result: JobResult, maps: Mapping[int, JobMap]) -> Iterator[Ran
     """Each rank of each job, in order. The request must have had `want_ranks`."""
     own = [failure for failure in result.failures if failure.kind != "node"]
     failed = {(failure.job, rank) for failure in own for rank in failure.ranks}
-    lost = {host for each in result.failures if each.kind == "node" for host in each.hosts}
+    losses = (each for each in result.failures if each.kind in ("node", "interrupt"))
+    lost = {host for each in losses for host in each.hosts}
     exits = {(node.job, done.rank): done for node in result.exits for done in node.exits()}
     for job, job_map in maps.items():
         seats = sorted((rank, host) for host in job_map.hosts for rank in job_map.ranks_on(host))
@@ -79,6 +80,7 @@ def _attempt(result: JobResult, maps: Mapping[int, JobMap]) -> dict[str, Any]:
         "ranks": [_plain(each) for each in ranks if each.job == result.job],
         "spawned": [_plain(each) for each in ranks if each.job != result.job],
         "stacks": _plain(result.stacks),
+        "notes": _plain(result.notes),
     }
 
 

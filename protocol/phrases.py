@@ -4,9 +4,11 @@ import signal
 from collections.abc import Collection
 
 from pyrun.protocol.hostlist import fold, fold_numbers, split_items
+from pyrun.protocol.notices import Note
 from pyrun.protocol.report import Failure
 
 _LONGEST_LIST = 32  # Characters. Ranks that were dealt to the nodes in turn do not fold.
+_MOST_COMMANDS = 8
 
 
 def signal_name(number: int) -> str:
@@ -80,6 +82,17 @@ def deed(failure: Failure, plural: bool = False) -> str:
         case "deserted":
             return "exited too soon"
     return f"exited with status {failure.status}"
+
+
+def name_commands(commands: Collection[str]) -> str:
+    """The first few different ones, quoted, since they hold blanks."""
+    names = [f"`{each}`" for each in sorted(set(commands))]
+    more = f" and {len(names) - _MOST_COMMANDS} more" * (len(names) > _MOST_COMMANDS)
+    return ", ".join(names[:_MOST_COMMANDS]) + more
+
+
+def note_text(note: Note) -> str:
+    return f"On {name_hosts(note.hosts)}: {note.text}"
 
 
 def _of_job(job: int, submitted_job: int) -> str:

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
+from pyrun.protocol.notices import Note
 from pyrun.protocol.record import Record
 
 MAX_FAILURES = 64  # Distinct ones that are kept, the earliest first.
@@ -96,3 +97,4 @@ class JobResult(Record):
     ended: float = 0.0
     restarts: int = 0
     stacks: list[Record] = []  # After a time limit or a stall, a stacks.Stacks for each job.
+    notes: list[Note] = []

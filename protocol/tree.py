@@ -7,6 +7,7 @@ are merged on the way, so that a daemon sends its parent one where each of its c
 from pyrun.protocol.frames import Bulk
 from pyrun.protocol.job import JobSpec
 from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.notices import Note
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, NodeExits
 
@@ -49,6 +50,7 @@ class StopRanks(JobMessage):
     """A signal that is meant to end the ranks: an exit from now on is no failure of their own."""
 
     signal: int
+    spare_helpers: bool = False  # With SIGKILL: what has had no signal yet gets SIGTERM first.
 
 
 class Stdin(JobMessage):
@@ -113,6 +115,18 @@ class Output(JobMessage, Bulk):
     data: bytes
 
 
+class Printing(JobMessage):
+    """For --stall-timeout: a line is growing, though there is no Output of it yet."""
+
+
+class SlowToEnd(JobMessage):
+    """Once from each node that is still waiting for ranks that were stopped, or for helpers."""
+
+    host: str
+    ranks: list[int]
+    helpers: list[str]  # Their commands.
+
+
 class StdinTaken(JobMessage):
     wanted: bool  # Whether any rank would read more.
 
@@ -122,6 +136,7 @@ class Ended(JobMessage):
 
     failures: list[Failure]
     exits: list[NodeExits]
+    notes: list[Note] = []
 
 
 class OutputEnded(JobMessage):

@@ -57,6 +57,8 @@ class Client:
 
     def _submit(self, ticket: int, spec: JobSpec) -> None:
         times = spec.grace, spec.timeout or 0, spec.stall_timeout or 0
+        if spec.warning and not (0 < spec.warning[0] < signal.NSIG and spec.warning[1] >= 0):
+            raise ProtocolError("A submission has an impossible warning.")
         if ticket in self._runs or not all(0 <= each < math.inf for each in times):
             raise ProtocolError("A submission has a ticket that is in use, or an impossible time.")
         run = self._runs[ticket] = Run(self._head, ticket, spec, self._tell)

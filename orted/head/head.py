@@ -14,7 +14,7 @@ from pyrun.orted.head.job import Job, JobState
 from pyrun.orted.head.nodes import Nodes
 from pyrun.orted.head.queue import Queue
 from pyrun.orted.head.run import Run
-from pyrun.orted.node.daemon import Daemon
+from pyrun.orted.node.daemon import LAST_WORDS, Daemon
 from pyrun.protocol import client, membership, tree
 from pyrun.protocol.calls import HEAD, Routed
 from pyrun.protocol.errors import DisconnectedError, PyrunError, UsageError
@@ -62,6 +62,7 @@ class Head:
         self.observers: list[Observer] = []
         self.started = time.time()
         self.ready = False
+        self.notice = ""  # For its creator.
         self.stopping = asyncio.Event()
         # While the daemons start, whoever starts them hears what they say.
         self.on_start_news: Callable[[Record], None] | None = None
@@ -100,7 +101,7 @@ class Head:
             run.interrupt(signal.SIGTERM, reason)
         if self.jobs and not self._tree.closed:
             try:
-                async with asyncio.timeout(max(run.spec.grace for run in runs) + 2):
+                async with asyncio.timeout(max(run.spec.grace for run in runs) + LAST_WORDS):
                     await self._idle.wait()
             except TimeoutError:
                 pass

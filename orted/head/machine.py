@@ -43,6 +43,13 @@ class Forwarded(Record):
     signal: int
 
 
+class Overruled(Record):
+    """The scheduler is ending the job. What has failed `since` then, or will, is only an effect."""
+
+    cause: Failure
+    since: float
+
+
 class GraceExpired(Record):
     pass
 
@@ -60,12 +67,22 @@ class OutputEnded(Record):
     job: int
 
 
-Event = JobLaunched | Fault | Forwarded | GraceExpired | OutOfTime | RanksEnded | OutputEnded
+Event = (
+    JobLaunched
+    | Fault
+    | Forwarded
+    | Overruled
+    | GraceExpired
+    | OutOfTime
+    | RanksEnded
+    | OutputEnded
+)
 
 
 class Stop(Record):
     jobs: list[int]
     signal: int
+    spare_helpers: bool = False  # See tree.StopRanks.
 
 
 class StartGraceTimer(Record):
@@ -92,7 +109,13 @@ class RunMachine:
         self._alive: list[int] = []  # Jobs that have processes,
         self._writing: set[int] = set()  # and those that have output to deliver.
         self._failures: list[Failure] = []
+        self._overruled: Overruled | None = None
         self._intended: set[int] = set()  # The statuses that forwarded signals lead to.
+
+    @property
+    def cause(self) -> Failure | None:
+        """As far as is known yet."""
+        return next(iter(self._verdict()), None)
 
     def handle(self, event: Event) -> list[Action]:
         match self.state, event:
@@ -111,11 +134,14 @@ class RunMachine:
             case _, Forwarded(number):
                 self._intended.add(128 + number)
                 return []
+            case _, Overruled() as overruled:
+                self._overruled = overruled
+                return []
             case _, OutOfTime():
                 self._max_restarts = self.restarts
                 return []
             case State.STOPPING, GraceExpired():
-                return self._kill()
+                return self._kill(spare_helpers=True)
             case _, RanksEnded(job, failures):
                 self._alive.remove(job)
                 self._failures += failures
@@ -128,9 +154,13 @@ class RunMachine:
         raise AssertionError(f"{event} in state {self.state.name}")
 
     def _fault(self, failure: Failure, number: int) -> list[Action]:
-        self._failures.append(failure)
+        again = failure.kind == "interrupt" and any(
+            (each.kind, each.signal) == ("interrupt", number) for each in self._failures
+        )
+        if not again:  # One `kill` may reach both the command and the head.
+            self._failures.append(failure)
         if number == signal.SIGKILL:
-            return self._kill()
+            return self._kill(spare_helpers=False)
         if self.state is not State.RUNNING:
             return []  # Fallout, or a scheduler's second SIGTERM: the grace period stands.
         if self._keep_going and failure.kind in _SURVIVABLE:
@@ -138,16 +168,23 @@ class RunMachine:
         self.state = State.STOPPING
         return [Stop(list(self._alive), number), StartGraceTimer()]
 
-    def _kill(self) -> list[Action]:
+    def _kill(self, spare_helpers: bool) -> list[Action]:
         self.state = State.KILLING
-        return [Stop(list(self._alive), signal.SIGKILL)]
+        return [Stop(list(self._alive), signal.SIGKILL, spare_helpers)]
+
+    def _verdict(self) -> list[Failure]:
+        if self._overruled is None:
+            return merge_failures(self._failures)
+        cause, since = self._overruled.cause, self._overruled.since
+        return [*merge_failures(each for each in self._failures if each.time < since), cause]
 
     def _conclude(self) -> list[Action]:
-        failures, self._failures = self._failures, []
-        final = any(each.kind in _FINAL or each.status in self._intended for each in failures)
+        failures = self._verdict()
+        every, self._failures = [*self._failures, *failures], []
+        final = any(each.kind in _FINAL or each.status in self._intended for each in every)
         if failures and not final and self.restarts < self._max_restarts:
             self.state = State.WAITING
             self.restarts += 1
-            return [Restart(merge_failures(failures))]
+            return [Restart(failures)]
         self.state = State.DONE
-        return [Finish(merge_failures(failures))]
+        return [Finish(failures)]

@@ -18,6 +18,7 @@ from pyrun.protocol.calls import Refusal
 from pyrun.protocol.client import Create, Ready
 from pyrun.protocol.errors import ProtocolError, PyrunError
 from pyrun.protocol.link import Link, StreamLink, attach
+from pyrun.protocol.notices import Notice
 from pyrun.protocol.record import Record
 
 NO_NODE = "(head)"  # The name of the head's own daemon, if its host is to run no ranks.
@@ -56,14 +57,26 @@ def new_head(create: Create, shepherds: ShepherdPool, hosts_ranks: bool = True) 
         name = None if pretend else next((h.name for h in create.hosts if is_this_host(h)), None)
     else:
         name = os.uname().nodename if hosts_ranks else None
-    return Head(create, Daemon(name or NO_NODE, shepherds, root=True))
+    notice = ""
+    if name and create.hosts and "SLURM_JOB_ID" in os.environ:
+        from pyrun.orted.head.slurm import own_host_needs_step
+
+        if (answer := own_host_needs_step(create, name)) is True:
+            name, create = None, create.replace(settings=create.settings.replace(launcher="slurm"))
+        notice = answer if isinstance(answer, str) else ""
+    head = Head(create, Daemon(name or NO_NODE, shepherds, root=True))
+    head.notice = notice
+    return head
 
 
 async def serve(head: Head, tell: Callable[[Record], None]) -> None:
     """Start the universe, `tell` how that goes, and run it until it is stopped."""
     create, root = head.create, head.root
     running.log.enabled = create.detached
-    running.on_termination(head.stopping.set)
+    # The head of one job has a session of its own: SIGINT can only be a scheduler's, for the ranks.
+    running.on_termination(head.stopping.set, create.resident)
+    if head.notice:
+        tell(Notice(head.notice))
     try:
         listener = local.listen("head", create.name)
         listener.setblocking(False)

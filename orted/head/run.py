@@ -1,6 +1,7 @@
 """One submission, from the queue to its result: feeds its machine, and does what that says."""
 
 import asyncio
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from pyrun.orted.head import machine
 from pyrun.orted.head.job import Job
 from pyrun.orted.head.machine import RunMachine, State
 from pyrun.orted.head.streams import Streams
+from pyrun.orted.inside.orders import SLOW_HELPERS
+from pyrun.orted.node.signal_relay import HOLD
 from pyrun.orted.running import log
 from pyrun.protocol import client, tree
 from pyrun.protocol.calls import Refusal, Reply
@@ -18,15 +21,19 @@ from pyrun.protocol.errors import REFUSED, MappingError, PyrunError, UsageError
 from pyrun.protocol.hostlist import fold
 from pyrun.protocol.job import JobSpec
 from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.notices import Note, Notice, merge_notes
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, FailureKind, JobResult, NodeExits
 from pyrun.protocol.services import Port, ReservePort
 
 if TYPE_CHECKING:
     from pyrun.orted.head.head import Head
+    from pyrun.orted.head.slurm_ending import SlurmEnding
     from pyrun.orted.head.time_limits import TimeLimits
 
 _REJOIN_POLL = 0.05
+_BRIEF = 0.5  # A job that is over this soon after a failure has its report to tell of it.
+_ALL_NODES = 0.25  # For them to say whom they wait for.
 
 
 class Run:
@@ -42,6 +49,9 @@ class Run:
         self.root = head.new_job(spec, self)
         self.streams = Streams(self)
         self._exits: list[NodeExits] = []
+        self._notes: list[Note] = []
+        self._slow: list[tree.SlowToEnd] = []
+        self._slurm: SlurmEnding | None = None
         self._lost: set[str] = set()
         self._stranded: set[str] = set()  # Lost only with their parent in the tree: they rejoin.
         self._refusal: Refusal | None = None
@@ -159,7 +169,7 @@ class Run:
             )
         )
         head.set_state(job, "starting")
-        if job is self.root and (spec.timeout or spec.stall_timeout):
+        if job is self.root and (spec.timeout or spec.stall_timeout or spec.warning):
             self._start_limits()
         if lost := [host for host in job_map.hosts if host not in head.nodes.up]:
             self.lose(lost, "It was lost as the job was launched.", time.time())
@@ -181,6 +191,11 @@ class Run:
         match message:
             case tree.Output():
                 self.streams.print(message)
+            case tree.Printing():
+                self.streams.last_output = time.monotonic()
+            case tree.SlowToEnd():
+                self._slow.append(message)
+                self._once("slow", _ALL_NODES, self._tell_slow)
             case tree.Contribution(_, kind, number, data):
                 self.head.send(tree.Release(job.id, kind, number, data))
                 if number == 0:
@@ -193,7 +208,8 @@ class Run:
                 self._started(job)
             case tree.Failed(_, failure):
                 self._failed(job, failure)
-            case tree.Ended(_, failures, exits):
+            case tree.Ended(_, failures, exits, notes):
+                self._notes += notes
                 self.step(f"All processes of job {job.id} have ended")
                 self._exits += [] if job.stillborn else exits
                 self._handle(machine.RanksEnded(job.id, [] if job.stillborn else failures))
@@ -206,6 +222,7 @@ class Run:
                 self.head.send(tree.Forget(job.id))
                 if job is not self.root:
                     self.head.retire(job)
+                self._ask_slurm()
                 self._handle(machine.OutputEnded(job.id))
 
     def _started(self, job: Job) -> None:
@@ -265,24 +282,66 @@ class Run:
         if self.spec.want_steps:
             self.tell(client.Step(time.time(), text))
 
+    # While it ends.
+
+    def _note_fault(self, failure: Failure) -> None:
+        in_slurm = "SLURM_JOB_ID" in os.environ
+        if in_slurm and (failure.kind == "node" or failure.status == 128 + signal.SIGTERM):
+            from pyrun.orted.head.slurm_ending import SlurmEnding
+
+            self._slurm = self._slurm or SlurmEnding(self.root.id, failure.time)
+            self._slurm.lost += failure.hosts if failure.kind == "node" and failure.ranks else []
+            self._once("slurm", HOLD, self._ask_slurm)
+        self._once("cause", _BRIEF + HOLD * in_slurm, self._tell_cause)
+
+    def _ask_slurm(self) -> None:
+        if not self._slurm:
+            return
+        self._slurm.ask(not self.head.queue.ledger.nodes and not self._slurm.lost)
+        if cause := self._slurm.cause():
+            self._handle(machine.Overruled(cause, self._slurm.since))
+            # The user asked Slurm for that much time, unless --grace says otherwise.
+            if self._slurm.time_left > self.spec.grace == JobSpec.grace:
+                self._start_grace(self._slurm.time_left)
+
+    def _tell_cause(self) -> None:
+        from pyrun.orted.head.waiting import first_news
+
+        cause, stopping = self.machine.cause, self.machine.state is not State.RUNNING
+        if cause and self.alive() and (cause.kind != "interrupt" or cause.detail):
+            self.tell(Notice(first_news(cause, self.root.id, stopping)))
+
+    def _tell_slow(self) -> None:
+        from pyrun.orted.head.waiting import waiting_for
+
+        timer, now = self._timers.get("grace"), asyncio.get_running_loop().time()
+        left = timer.when() - now if timer else self.spec.grace - SLOW_HELPERS
+        if self.alive() and self.machine.state is not State.KILLING:
+            self.tell(Notice(waiting_for(self._slow, self.root.id, left)))
+
+    def _start_grace(self, seconds: float) -> None:
+        self._after("grace", seconds, lambda: self._handle(machine.GraceExpired()))
+
     # What the machine decides.
 
     def _handle(self, event: machine.Event) -> None:
+        if isinstance(event, machine.Fault) and self.machine.state is not State.DONE:
+            self._note_fault(event.failure)
         for action in self.machine.handle(event):
             self._act(action)
 
     def _act(self, action: machine.Action) -> None:
         match action:
-            case machine.Stop(jobs, number):
+            case machine.Stop(jobs, number, spare_helpers):
                 if self.spec.want_steps:
                     from pyrun.protocol.phrases import signal_name
 
                     self.step(f"Stopping the ranks with {signal_name(number)}")
                 for job in jobs:
-                    self.head.send(tree.StopRanks(job, int(number)))
+                    self.head.send(tree.StopRanks(job, int(number), spare_helpers))
                     self.head.set_state(self.jobs[job], "stopping")
             case machine.StartGraceTimer():
-                self._after("grace", self.spec.grace, lambda: self._handle(machine.GraceExpired()))
+                self._start_grace(self.spec.grace)
             case machine.Restart(failures):
                 self._cancel_timers()
                 result = self._result(failures).replace(restarts=self.machine.restarts - 1)
@@ -304,14 +363,23 @@ class Run:
 
     def _result(self, failures: list[Failure]) -> JobResult:
         root, exits, self._exits = self.root, self._exits, []
+        if self._slurm and self._slurm.cause():
+            exits = self._slurm.as_stopped(exits)
+        notes, self._notes, self._slow, self._slurm = merge_notes(self._notes), [], [], None
         status = failures[0].status if failures else 0
         size = root.map.size if root.map else 0
         restarts, stacks = self.machine.restarts, self._limits.end_attempt() if self._limits else []
-        return JobResult(
-            root.id, status, size, failures, exits, root.launched, time.time(), restarts, stacks
-        )
+        times = root.launched, time.time()
+        return JobResult(root.id, status, size, failures, exits, *times, restarts, stacks, notes)
+
+    def _once(self, name: str, delay: float, then: Callable[[], None]) -> None:
+        """In each attempt."""
+        if name not in self._timers:
+            self._after(name, delay, then)
 
     def _after(self, name: str, delay: float, then: Callable[[], None]) -> None:
+        if earlier := self._timers.get(name):
+            earlier.cancel()
         self._timers[name] = asyncio.get_running_loop().call_later(delay, then)
 
     def _cancel_timers(self) -> None:

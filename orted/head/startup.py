@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pyrun.orted.head.clients import Client
 from pyrun.orted.head.head import Head
 from pyrun.orted.head.start_failures import explain
+from pyrun.orted.head.this_host import is_this_host
 from pyrun.orted.launchers import LAUNCHERS, LaunchRequest
 from pyrun.orted.node.door import Door
 from pyrun.orted.node.growth import Growth
@@ -15,11 +16,13 @@ from pyrun.orted.running import background, log
 from pyrun.protocol import tls
 from pyrun.protocol.client import Starting, Step
 from pyrun.protocol.contact import Contact, read_contact, write_contact
-from pyrun.protocol.errors import AlreadyExistsError, DisconnectedError, UsageError
+from pyrun.protocol.errors import AlreadyExistsError, DisconnectedError, PyrunError, UsageError
 from pyrun.protocol.hostlist import fold
 from pyrun.protocol.membership import Adopt, NodeInfo, NodesLost, Progress, StartFailure
+from pyrun.protocol.notices import Notice
 from pyrun.protocol.placement import Host
 from pyrun.protocol.record import Record
+from pyrun.protocol.settings import UniverseSettings
 
 FANOUT = 32
 RESIDENT_FANOUT = 256  # Flat, so that a lost node takes no other with it.
@@ -31,13 +34,33 @@ async def start_daemons(
     head: Head, hosts: list[Host], tell: Callable[[Record], None]
 ) -> list[NodeInfo]:
     """Returns early, with nothing, if the head is stopped meanwhile."""
+    settings = head.create.settings
+    try:
+        return await _start(head, hosts, settings, tell)
+    except PyrunError:
+        only_here = len(hosts) == 1 and is_this_host(hosts[0])
+        if not (only_here and settings.launcher == "slurm" and head.nodes.unstarted):
+            raise
+    # A job on this node alone can do without srun.
+    from pyrun.orted.head.slurm import WITHOUT_STEP
+
+    assert head.root.growth
+    words = head.nodes.unstarted[0].words.rpartition("\n")[2].rstrip(".")
+    why = f"srun could not start one{f' ({words})' * bool(words)}"
+    tell(Notice(WITHOUT_STEP.format(host=hosts[0].name, why=why)))
+    await head.root.growth.close()
+    return await _start(head, hosts, settings.replace(launcher="local"), tell)
+
+
+async def _start(
+    head: Head, hosts: list[Host], settings: UniverseSettings, tell: Callable[[Record], None]
+) -> list[NodeInfo]:
     create, root = head.create, head.root
 
     def step(text: str) -> None:
         if create.want_steps:
             tell(Step(time.time(), text))
 
-    settings = create.settings
     settings = settings.replace(
         fanout=settings.fanout or (RESIDENT_FANOUT if create.resident else FANOUT)
     )

@@ -1,6 +1,11 @@
-"""--timeout and --stall-timeout: when one passes, see where the ranks are, and then end the job."""
+"""--timeout and --stall-timeout: when one passes, see where the ranks are, and then end the job.
+
+Also --warn-signal, which comes before --timeout or the end of the Slurm allocation.
+"""
 
 import asyncio
+import math
+import os
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -9,12 +14,14 @@ from pyrun.orted.head import machine
 from pyrun.orted.head.machine import State
 from pyrun.orted.running import background, log
 from pyrun.protocol.errors import TIMED_OUT, PyrunError
+from pyrun.protocol.notices import Notice
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, FailureKind
 
 if TYPE_CHECKING:
     from pyrun.orted.head.run import Run
 
+_ASK_AGAIN = 300.0  # Seconds. An allocation's limit may be changed while it runs.
 _Pending = asyncio.TimerHandle | asyncio.Task[None]
 
 
@@ -24,9 +31,11 @@ class TimeLimits:
     def __init__(self, run: "Run", handle: Callable[[machine.Event], None]) -> None:
         self._run, self._spec, self._handle = run, run.spec, handle
         self._stacks: list[Record] = []
-        self._pending: dict[FailureKind, _Pending] = {}
+        self._pending: dict[str, _Pending] = {}
         if run.spec.timeout:
             self._after("timeout", run.spec.timeout, self._time_is_up)
+        if run.spec.warning:
+            self._pending["warning"] = background(self._warn(*run.spec.warning))
 
     def begin_attempt(self) -> None:
         if self._spec.stall_timeout:
@@ -38,8 +47,37 @@ class TimeLimits:
         self._cancel("stall")
         if self._run.machine.state is State.DONE:
             self._cancel("timeout")
+            self._cancel("warning")
         stacks, self._stacks = self._stacks, []
         return stacks
+
+    async def _warn(self, number: int, lead: float) -> None:
+        from pyrun.protocol.phrases import signal_name
+
+        name, run = signal_name(number), self._run
+        own_end = time.time() + (self._spec.timeout or math.inf)
+        end = min(own_end, await self._allocation_end() or math.inf)
+        if end == math.inf or end - lead < time.time():
+            # Sent now, it would kill the ranks before they had their handlers.
+            why = "no --timeout, and no end of a Slurm allocation is known"
+            why = why if end == math.inf else f"only {end - time.time():.0f} s"
+            run.tell(Notice(f"--warn-signal will not send {name}: the job has {why}."))
+            return
+        while (left := end - lead - time.time()) > 0:
+            await asyncio.sleep(min(left, _ASK_AGAIN))
+            end = min(own_end, await self._allocation_end() or end)
+        run.tell(Notice(f"Sending {name} to the ranks: {end - time.time():.0f} s are left."))
+        run.forward(number)
+
+    async def _allocation_end(self) -> float | None:
+        if not (job := os.environ.get("SLURM_JOB_ID") or self._spec.env.get("SLURM_JOB_ID")):
+            return None
+        from pyrun.orted.head.slurm import job_state
+
+        if state := await asyncio.to_thread(job_state, job):
+            return state.end_time
+        stated = self._spec.env.get("SLURM_JOB_END_TIME", "")  # As it was at the job's start.
+        return float(stated) if stated.isdecimal() else None
 
     def _time_is_up(self) -> None:
         self._handle(machine.OutOfTime())
@@ -73,6 +111,6 @@ class TimeLimits:
     def _after(self, kind: FailureKind, delay: float, then: Callable[[], None]) -> None:
         self._pending[kind] = asyncio.get_running_loop().call_later(delay, then)
 
-    def _cancel(self, kind: FailureKind) -> None:
+    def _cancel(self, kind: str) -> None:
         if pending := self._pending.pop(kind, None):
             pending.cancel()

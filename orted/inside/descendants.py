@@ -1,4 +1,4 @@
-"""Adopting and ending all the processes below this one, however they have detached themselves."""
+"""Adopting, finding and ending the processes below this one, however they have detached."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_LONGEST_COMMAND = 60
 _PATIENCE = 5.0  # For a process that is stuck in the kernel, or that we may not signal.
 
 
@@ -24,6 +25,31 @@ def become_subreaper(name: bytes) -> None:
     prctl(_PR_SET_NAME, name)
 
 
+def read_proc(pid: int, name: str) -> bytes:
+    """One of a process's files in /proc; nothing if it has gone."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read(1 << 13)
+    except OSError:
+        return b""
+
+
+def command_of(pid: int) -> str:
+    """Enough of its command line for a person to recognise it."""
+    program, *args = read_proc(pid, "cmdline").rstrip(b"\0").split(b"\0")
+    text = b" ".join(b" ".join([os.path.basename(program), *args]).split()).decode(errors="replace")
+    return text if len(text) <= _LONGEST_COMMAND else text[: _LONGEST_COMMAND - 3] + "..."
+
+
+def send_signal(pid: int, number: int) -> bool:
+    """Returns whether the process, or with a minus the group, was there."""
+    try:
+        os.kill(pid, number)
+    except OSError:
+        return False
+    return True
+
+
 def children_by_parent() -> dict[int, list[int]]:
     children: dict[int, list[int]] = {}
     for entry in filter(str.isdigit, os.listdir("/proc")):
@@ -34,6 +60,14 @@ def children_by_parent() -> dict[int, list[int]]:
             continue
         children.setdefault(parent, []).append(int(entry))
     return children
+
+
+def family(root: int) -> list[int]:
+    """A process, and then all below it."""
+    pids, children = [root], children_by_parent()
+    for pid in pids:
+        pids += children.pop(pid, ())
+    return pids
 
 
 def kill_descendants(spare: Collection[int] = ()) -> bool:
@@ -50,10 +84,7 @@ def kill_descendants(spare: Collection[int] = ()) -> bool:
         doomed = list(ours)
         for pid in doomed:
             doomed += children.pop(pid, ())
-            try:
-                os.kill(pid, _signal.SIGKILL)
-            except OSError:
-                pass
+            send_signal(pid, _signal.SIGKILL)
         time.sleep(0.002)
         for pid in doomed:
             try:

@@ -1,17 +1,21 @@
 """The wire between a node daemon and a shepherd: marshalled tuples, with descriptors attached.
 
 To the shepherd:
-    ("job", settings)             a dict: see `spawn.Spawner`
+    ("job", settings)             a dict: see `spawn.Spawner` and `job_processes.JobProcesses`
     ("spawn", orders, last)       each is (rank, app, variables, cpus, the numbers its descriptors
                                   are to have); the descriptors come with the message, in order
     ("signal", number)
     ("stop", number)              a signal that is to end the job: nothing more is spawned
+    ("kill", at_once)
     ("litter", starts)            when the job ends, remove the files whose paths start like these
 To the daemon:
     ("spawned", [(rank, pid, time)])                    one for each "spawn"
     ("unstartable", rank, "directory" or "program", errno)
     ("exited", [(rank, returncode, stopped, time, peak memory)])
-    ("empty", reusable)           no process of the job is left
+    ("signalled", number)         the shepherd itself got this signal
+    ("waiting", ranks, commands)  these ranks and helpers are slow to end
+    ("empty", reusable, stopped, killed)    no process of the job is left; the lists have the
+                                  commands of the helpers and the wrapped programs that we ended
 """
 
 from __future__ import annotations
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
     Message = tuple[Any, ...]
 
 MAX_DESCRIPTORS = 128  # In one message; Linux allows 253.
+SLOW_HELPERS = 3.0  # Seconds until "waiting" names them. Idle ones are gone by then.
 PMI_FD = 7  # One digit, for sh, and the one that wrapper scripts take for themselves least often.
 
 

@@ -30,14 +30,13 @@ class Spawner:
     """Made from a job's settings; `restore` undoes them.
 
     "apps" lists (argv, directory, environment); "umask"; "limits" has (soft, hard or None) by
-    resource; "mem_bind"; "scratch" names a folder to remove at the end, or is None.
+    resource; and "mem_bind".
     """
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.apps = settings["apps"]
         self.reusable = True
         self._mem_bind = settings["mem_bind"]
-        self._scratch = settings["scratch"]
         self._own_cpus = self._cpus = tuple(sorted(os.sched_getaffinity(0)))
         self._memory_cpus: tuple[int, ...] | None = None
         self._own_limits: dict[int, tuple[int, int]] = {}
@@ -91,10 +90,6 @@ class Spawner:
         if self.reusable:
             for number, limits in self._own_limits.items():
                 resource.setrlimit(number, limits)
-        if self._scratch:
-            import shutil
-
-            shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _enter(self, app: int) -> None:
         argv, directory, environment = self.apps[app]

@@ -3,9 +3,11 @@
 import shutil
 from collections.abc import Mapping
 
+from pyrun.orted.head.this_host import is_this_host
 from pyrun.orted.launchers import Command, LaunchRequest
 from pyrun.orted.launchers.slurm_gpus import gres_by_node, steps
 from pyrun.protocol.hostlist import expand, fold
+from pyrun.protocol.placement import Host
 
 # Prefixes of srun's input variables that the daemons' step must not take for its own.
 _HIDDEN = (
@@ -19,6 +21,7 @@ _HIDDEN = (
     # A shape, a program or an output meant for the user's own steps.
     *("SLURM_DISTRIBUTION", "SLURM_HOSTFILE", "SLURM_WAIT", "SLURM_BCAST", "SLURM_SEND_LIBS"),
     *("SLURM_STDOUTMODE", "SLURM_STDERRMODE", "SLURM_LABELIO"),
+    *("SRUN_INPUT", "SRUN_OUTPUT", "SRUN_ERROR", "SLURM_EXTERNAL_LAUNCHER"),
 )
 
 
@@ -32,14 +35,14 @@ class Slurm:
             return "SLURM_JOB_ID is not set"
         if not shutil.which("srun"):
             return "srun was not found"
-        granted = {name for names in _components(request.environ) for name in names}
-        if outside := [host.name for host in request.hosts if host.name not in granted]:
+        if outside := outside_allocation(request.hosts, request.environ):
             return f"the allocation does not have {fold(outside)}"
         return 20
 
     def commands(self, request: LaunchRequest, daemon: list[str]) -> list[Command]:
         env = {k: v for k, v in request.environ.items() if not k.startswith(_HIDDEN)}
-        env["SLURM_EXTERNAL_LAUNCHER"] = "1"  # From 23.11; an older srun rejects the flag.
+        if not request.survive:  # Slurm drops --no-kill from an external launcher's step.
+            env["SLURM_EXTERNAL_LAUNCHER"] = "1"  # From 23.11; an older srun rejects the flag.
         env["SLURM_CPU_BIND"] = "none"  # The ranks inherit the daemon's mask.
         shared = [
             "--overlap",  # Or the step would hold the CPUs, and a second launcher would wait.
@@ -51,14 +54,33 @@ class Slurm:
             *(["--kill-on-bad-exit=0", "--no-kill"] if request.survive else ["--kill-on-bad-exit"]),
         ]
         components, gres, commands = _components(request.environ), gres_by_node(request.environ), []
+        own_node = request.environ.get("SLURMD_NODENAME", "")
+        own_aliases = _own_aliases(request.hosts, request.environ)
         for number, granted in enumerate(components):
             group = [f"--het-group={number}"] if len(components) > 1 else []
             ours = [host.name for host in request.hosts if host.name in granted]
-            for names, gpus in steps(ours, granted, gres):
-                where = [f"--nodes={len(names)}", f"--ntasks={len(names)}", "-w", fold(names)]
-                argv = ["srun", *group, *shared, *gpus, *where, *daemon]
-                commands.append(Command(argv, names, env, "SLURMD_NODENAME"))
+            # Our own host may have been named otherwise than Slurm does, as localhost for one.
+            aliases = [[alias] for alias in own_aliases if own_node in granted]
+            for called, nodes in [(None, ours), *((alias, [own_node]) for alias in aliases)]:
+                for names, gpus in steps(nodes, granted, gres):
+                    where = [f"--nodes={len(names)}", f"--ntasks={len(names)}", "-w", fold(names)]
+                    argv = ["srun", *group, *shared, *gpus, *where, *daemon]
+                    variable = None if called else "SLURMD_NODENAME"
+                    commands.append(Command(argv, called or names, env, variable))
         return commands
+
+
+def outside_allocation(hosts: list[Host], environ: Mapping[str, str]) -> list[str]:
+    granted = set().union(*_components(environ))
+    aliases = _own_aliases(hosts, environ)
+    return [host.name for host in hosts if host.name not in granted and host.name not in aliases]
+
+
+def _own_aliases(hosts: list[Host], environ: Mapping[str, str]) -> list[str]:
+    granted = set().union(*_components(environ))
+    if environ.get("SLURMD_NODENAME") not in granted:
+        return []
+    return [host.name for host in hosts if host.name not in granted and is_this_host(host)]
 
 
 def _components(environ: Mapping[str, str]) -> list[set[str]]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Protocol
 
 from pyrun.protocol import tree
+from pyrun.protocol.notices import Note, merge_notes
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, NodeExits, merge_failures
 
@@ -37,6 +38,7 @@ class Branch:
         }
         self._failures: list[Failure] = []
         self._exits: list[NodeExits] = []
+        self._notes: list[Note] = []
         self._told: set[object] = set()
         self._rounds: dict[tuple[str, int], list[bytes]] = {}
         self._taking: set[Member] = set()
@@ -77,7 +79,10 @@ class Branch:
                 self._tell_once(failure.kind, message)
             case tree.StdinTaken(_, wanted):
                 self._taken(member, wanted)
-            case tree.Ended(_, failures, exits):
+            case tree.Printing() | tree.SlowToEnd():
+                self._up(message)
+            case tree.Ended(_, failures, exits, notes):
+                self._notes += notes
                 self._failures += failures
                 self._exits += exits
         self._owing.get(type(message), set()).discard(member)
@@ -121,6 +126,7 @@ class Branch:
                 return
             del self._owing[kind]
             if kind is tree.Ended:
-                self._up(tree.Ended(self._job, merge_failures(self._failures), self._exits))
+                failures, notes = merge_failures(self._failures), merge_notes(self._notes)
+                self._up(tree.Ended(self._job, failures, self._exits, notes))
             else:
                 self._up(kind(self._job))

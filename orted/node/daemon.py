@@ -15,12 +15,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from pyrun.mappers.machine import count_cpus
+from pyrun.mappers.slurm_step import in_step
 from pyrun.orted.exchange import Exchange, Incoming, unreachable
 from pyrun.orted.node.branch import Branch, Member
 from pyrun.orted.node.children import BEATS, MISSED_BEATS, Child, Children
 from pyrun.orted.node.environment import NodeContext
 from pyrun.orted.node.part import Part
 from pyrun.orted.node.shepherds import ShepherdPool
+from pyrun.orted.node.signal_relay import HOLD
 from pyrun.orted.running import log
 from pyrun.protocol import membership, tree
 from pyrun.protocol.calls import Call, Routed
@@ -43,6 +45,7 @@ SERVICES = {
     "status": "pyrun.orted.node.usage",
     "survey": "pyrun.orted.node.survey",
 }
+LAST_WORDS = 4.0  # Seconds after the grace period: helpers get their SIGTERM only then.
 _FAREWELL = 10.0  # Seconds that the daemons below have to leave.
 
 
@@ -64,6 +67,8 @@ class Daemon:
         self.growth: Growth | None = None
         self.on_leave: list[Callable[[], Awaitable[object]]] = []  # Awaited before we exit.
         self.leaving = False
+        self.in_step = in_step(os.environ)  # Of a Slurm job.
+        self.step_variables: dict[str, str | None] = {}
         self._loop = asyncio.get_running_loop()
         self._environ = {portable(name): portable(value) for name, value in os.environb.items()}
         self._branches: dict[int, Branch] = {}
@@ -87,6 +92,7 @@ class Daemon:
             launch.spec.host == os.uname().nodename,
             self.settings.launcher == "local",
             sum(len(part.ranks) for part in others if not part.ended),
+            self.step_variables,
         )
 
     def info(self, address: str, slots: int | None = None) -> membership.NodeInfo:
@@ -108,14 +114,32 @@ class Daemon:
         """A scheduler or a service manager wants us gone: fail our jobs, so that they end well."""
         if not self.leaving:  # Slurm sends SIGTERM twice at its time limit.
             self.leaving = True
-            running = [part for part in self.parts.values() if not part.ended]
-            for part in running:
+            for part in self.parts.values():
                 self._fail_for_termination(part)
-            if self.parts:
-                grace = max((part.launch.spec.grace for part in running), default=0)
-                self._loop.call_later(grace + 1, self._detach, None)
-            else:
+            if not self.parts:
                 self._detach(None)
+            elif not self.in_step:  # There, Slurm and the head say how long ranks may take.
+                self._loop.call_later(self._longest_grace() + LAST_WORDS, self._detach, None)
+
+    def pass_on(self, number: int) -> None:
+        """Slurm has sent us a signal, as the task of its step."""
+        for part in self.parts.values():
+            part.signal_from_step(number)
+
+    async def outlast_parent(self) -> None:
+        """When Slurm ends a job, it kills the head as soon as the batch script has exited, which
+        a shell does at once. The ranks still get their time to save, as they would under srun."""
+        self.children.drop_all()
+        await asyncio.sleep(HOLD if self.parts else 0)
+        if self.leaving:
+            for job, branch in self._branches.items():
+                branch.down(tree.Credit(job, 1 << 62))  # Or a rank that prints would block.
+            deadline = self._loop.time() + self._longest_grace()
+            while self._loop.time() < deadline and not all(p.ended for p in self.parts.values()):
+                await asyncio.sleep(HOLD / 4)
+
+    def _longest_grace(self) -> float:
+        return max((part.launch.spec.grace for part in self.parts.values()), default=0)
 
     def abandon_jobs(self) -> None:
         """Kill all ranks here, and forget all jobs: the head has given them up, or is gone."""
@@ -252,7 +276,9 @@ class Daemon:
 
     def _fail_for_termination(self, part: Part) -> None:
         cause = "Its daemon got SIGTERM, as from scancel, a time limit or a shutdown."
-        part.fail("node", 128 + signal.SIGTERM, None, cause)
+        if self.in_step or not part.ended:
+            part.fail("node", 128 + signal.SIGTERM, None, cause)
+            part.stop(signal.SIGTERM)
 
     def _reserve_port(self, request: ReservePort, call: Incoming) -> None:
         """Bound but not listening: the kernel gives the port to nobody else, yet a rank that sets

@@ -40,6 +40,13 @@ _HOST_SPECIFIC = (
     "SLURM_TOPOLOGY_ADDR",
 )
 
+# A shell between srun and the daemon sets the first four, and gpus.py decides on the rest.
+_NOT_FROM_STEP = (
+    *("PWD", "OLDPWD", "SHLVL", "_"),
+    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+)
+_UNBUFFERED = {"PYTHONUNBUFFERED": "1", "GFORTRAN_UNBUFFERED_PRECONNECTED": "y"}
+
 
 class NodeContext(Record):
     """The node as one job finds it."""
@@ -51,11 +58,33 @@ class NodeContext(Record):
     callers_host: bool = True
     shares_machine: bool = False  # It is a pretend node: all the job's ranks run on these cores.
     other_ranks: int = 0  # Those of other jobs that run here now.
+    from_step: Mapping[str, str | None] = {}  # See `step_variables`.
+
+
+def step_variables(given: Mapping[str, str], got: Mapping[str, str]) -> dict[str, str | None]:
+    """What Slurm set for a daemon's step, or with None unset, and its ranks need too.
+
+    That is whatever differs from the variables that srun was given: a network's credentials, for
+    example, or what a TaskProlog prints.
+    """
+    return {
+        name: got.get(name)
+        for name in given.keys() | got.keys()
+        if given.get(name) != got.get(name)
+        and not name.startswith((*_OUTER_PREFIXES, "SLURM_", "SRUN_"))  # They describe the daemon.
+        and name not in _NOT_FROM_STEP
+    }
 
 
 def app_environment(launch: Launch, app: App, node: NodeContext) -> dict[str, str]:
     """All that the ranks of one app on this node have in common."""
-    env = _inherited(launch.spec.env, app, node) | app.env
+    env = _inherited(launch.spec.env, app, node)
+    for name, value in node.from_step.items():
+        if value is None:
+            env.pop(name, None)
+        else:
+            env[name] = value
+    env = _UNBUFFERED | env | app.env
     omitted, job_map = launch.spec.no_env, launch.map
     size, local_size = str(job_map.size), job_map.count_on(node.name)
     neighbours = job_map.size if node.shares_machine else local_size

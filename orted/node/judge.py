@@ -20,14 +20,14 @@ class Judge:
         self._part = part
         self._tell = tell
         self._stopped_at = float("inf")
-        self._forwarded: set[int] = set()  # Signals.
+        self._senders: dict[int, str] = {}  # By signal, of those that the whole job has had.
         self._oom_kills = procfs.recent_oom_kills()
 
     def note_stop(self) -> None:
         self._stopped_at = min(self._stopped_at, self._part.daemon.now())
 
-    def note_forwarded(self, number: int) -> None:
-        self._forwarded.add(number)
+    def note_signal(self, number: int, sender: str) -> None:
+        self._senders[number] = sender
 
     def fail(
         self,
@@ -72,8 +72,8 @@ class Judge:
 
     def exited(self, rank: "LocalRank", done: RankExit) -> None:
         code = done.returncode
-        if -code in self._forwarded:
-            self.fail("signal", 128 - code, rank, "That signal was sent to the job through pyrun.")
+        if sender := self._senders.get(-code):
+            self.fail("signal", 128 - code, rank, f"That signal was sent to the job {sender}.")
         elif code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not done.stopped:
             from pyrun.orted.node import oom
 

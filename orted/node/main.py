@@ -2,12 +2,15 @@
 
 import asyncio
 import os
+import signal
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from pyrun.orted import running
 from pyrun.orted.early import EarlyShepherd
+from pyrun.orted.inside.signals import FOR_RANKS
 from pyrun.orted.node.daemon import Daemon
+from pyrun.orted.node.environment import step_variables
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.running import log
 from pyrun.protocol.calls import Refusal
@@ -15,6 +18,7 @@ from pyrun.protocol.contact import Contact, read_contact
 from pyrun.protocol.dial import NobodyListensError, dial
 from pyrun.protocol.errors import DisconnectedError, PyrunError
 from pyrun.protocol.hello import Hello, check_hello
+from pyrun.protocol.job import initial_environment
 from pyrun.protocol.membership import Adopt, Join, Joined, Redirect, StartFailure
 from pyrun.protocol.record import Record
 
@@ -39,7 +43,10 @@ async def _serve_started(start: dict[str, Any], shepherd: EarlyShepherd) -> None
             give_up = asyncio.get_running_loop().time() + node.terms.patience
             await node.keep_trying(node.terms.head.replace, give_up)
 
-    await _run(Node(name, None, shepherd, lambda: None), live)
+    node = Node(name, None, shepherd, lambda: None)
+    if node.daemon.in_step and start["given"]:
+        node.daemon.step_variables = step_variables(start["given"], initial_environment())
+    await _run(node, live)
 
 
 async def serve_joined(
@@ -62,6 +69,8 @@ async def serve_joined(
 async def _run(node: "Node", live: Callable[["Node"], Any]) -> None:
     living = asyncio.ensure_future(live(node))
     running.on_termination(lambda: node.daemon.terminate() if node.attached else living.cancel())
+    for number in FOR_RANKS - {signal.SIGTERM} if node.daemon.in_step else ():
+        asyncio.get_running_loop().add_signal_handler(number, node.daemon.pass_on, number)
     try:
         await asyncio.wait([living])
     finally:
@@ -120,6 +129,8 @@ class Node:
         reporting = running.background(self._report(terms, contact.key))
         try:
             reason = await detached
+            if reason and daemon.in_step:
+                await daemon.outlast_parent()
         finally:
             self.attached = False
             reporting.cancel()

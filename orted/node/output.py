@@ -37,9 +37,15 @@ class Stream:
 
 class OutputReader:
     def __init__(
-        self, emit: Callable[[Stream, bytes], None], on_end: Callable[[], None], window: int
+        self,
+        emit: Callable[[Stream, bytes], None],
+        on_end: Callable[[], None],
+        window: int,
+        on_growth: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_growth` is called now and then while an unfinished line grows."""
         self._emit = emit
+        self._on_growth = on_growth
         self._on_end = on_end
         self._window = self._credit = window
         self._loop = asyncio.get_running_loop()
@@ -175,6 +181,8 @@ class OutputReader:
     def _tick(self) -> None:
         """Release prompts and progress bars. Time without credit does not count."""
         self._timer = None
+        if any(not stream.silence for stream in self._unfinished):
+            self._on_growth()
         for stream in list(self._unfinished):
             if self._credit <= 0:
                 break
@@ -210,10 +218,9 @@ class OutputReader:
 def open_terminal(rows: int, columns: int) -> tuple[int, int]:
     """Like os.pipe, but the rank sees a terminal, and so flushes each line."""
     import termios
+    import tty
 
     ours, theirs = os.openpty()
-    modes = termios.tcgetattr(theirs)
-    modes[1] &= ~termios.OPOST  # Or each \n would arrive as \r\n.
-    termios.tcsetattr(theirs, termios.TCSANOW, modes)
+    tty.setraw(theirs, termios.TCSANOW)  # Or each \n would arrive as \r\n.
     termios.tcsetwinsize(theirs, (rows & 0xFFFF, columns & 0xFFFF))
     return ours, theirs

@@ -5,21 +5,27 @@ sends those that go up. Whatever happens, it sends Started, Ended and OutputEnde
 """
 
 import asyncio
+import os
 import signal
 import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from pyrun.orted.inside import scratch
+from pyrun.orted.node.buffering import HIDDEN_OPEN_MPI
 from pyrun.orted.node.collectives import Collectives
 from pyrun.orted.node.dialects import DIALECTS, Dialect
 from pyrun.orted.node.judge import Judge
 from pyrun.orted.node.output import OutputReader, Stream
+from pyrun.orted.node.pmix.dialect import family_of
 from pyrun.orted.node.shepherds import Shepherd
+from pyrun.orted.node.signal_relay import HOLD, SignalRelay
 from pyrun.orted.node.starting import MissingScript, Starter, could_start, explain_unstartable
 from pyrun.orted.node.stdin import StdinWriter
 from pyrun.protocol import tree
 from pyrun.protocol.errors import NOT_FOUND, REFUSED, PyrunError
 from pyrun.protocol.jobmap import Seat
+from pyrun.protocol.notices import Note
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import NodeExits, RankExit, merge_failures
 
@@ -57,7 +63,7 @@ class Part:
         self.collectives = Collectives(self.job, self.ranks.keys(), up, self.judge.deserted)
         self.stdin = StdinWriter(lambda wanted: self._up(tree.StdinTaken(self.job, wanted)))
         self.output = OutputReader(
-            self._emit, lambda: self._up(tree.OutputEnded(self.job)), daemon.window
+            self._emit, lambda: self._up(tree.OutputEnded(self.job)), daemon.window, self._printing
         )
         self.dialects: list[Dialect] = []
         self.connected = False  # Dialects set this when a rank's MPI library first reaches us.
@@ -66,6 +72,8 @@ class Part:
         self.shepherd: Shepherd | None = None
         self.preloading: Preloading | None = None
         self._up = up
+        self._signals = SignalRelay(self._deliver, daemon.in_step)
+        self._notes: list[str] = []
         self._starter: Starter | None = None
         self._warming: asyncio.Future[Shepherd | None] | None = None
         self._batches: Iterator[tuple[tuple[Any, ...], list[int]]] = iter(())
@@ -103,7 +111,6 @@ class Part:
             shepherd = self.daemon.shepherds.lease()
         except Exception as error:
             self._fail_to_start(error)
-            self._remove_scratch()
             self._end()
             return
         self._lead(shepherd, settings)
@@ -119,7 +126,6 @@ class Part:
             return
         if shepherd:
             shepherd.dismiss()
-        self._remove_scratch()
         self._end()
 
     def _lead(self, shepherd: Shepherd, settings: dict[str, Any]) -> None:
@@ -138,27 +144,39 @@ class Part:
                 self.collectives.receive(message)
             case tree.Stdin(_, data):
                 self.stdin.write(data)
-            case tree.SignalRanks(_, number) if self.shepherd:
-                self.judge.note_forwarded(number)
-                self.shepherd.send(("signal", number))
-            case tree.StopRanks(_, number):
-                self._stop(number)
+            case tree.SignalRanks(_, number):
+                self.judge.note_signal(number, "through pyrun")
+                self._signals.forward(number)
+            case tree.StopRanks(_, number, spare_helpers):
+                self.stop(number, spare_helpers)
             case tree.Forget():
                 self._forget()
 
-    def _stop(self, number: int) -> None:
+    def signal_from_step(self, number: int) -> None:
+        """Slurm has sent the daemon a signal that is meant for the ranks."""
+        self.judge.note_signal(number, "by Slurm")
+        self._signals.from_step(number)
+
+    def stop(self, number: int, spare_helpers: bool = False) -> None:
         self.stopping = True
         self.judge.note_stop()
         self._batches = iter(())
-        if self.shepherd:
-            self.shepherd.send(("stop", int(number)))
+        if self.shepherd and number == signal.SIGKILL:
+            self.shepherd.send(("kill", not spare_helpers))
+        elif self.shepherd:
+            self.shepherd.send(("stop", 0))
+            self._signals.stop(int(number))
         elif self._warming:
             self._warming.cancel()
+
+    def _deliver(self, number: int, stopping: bool) -> None:
+        if self.shepherd:
+            self.shepherd.send(("stop" if stopping else "signal", number))
 
     def _forget(self) -> None:
         """Also when the daemon has lost its parent, and the ranks may still be running."""
         self._up = lambda _: None
-        self._stop(signal.SIGKILL)
+        self.stop(signal.SIGKILL)
         self.collectives.close()
         self.stdin.close_all()
         self.output.close()
@@ -188,12 +206,16 @@ class Part:
                 app = self._starter.apps[self.ranks[rank].seat.app]
                 status, cause, remedy = explain_unstartable(app, what, number)
                 self.fail("start", status, None, cause, remedy)
-            case ("empty", reusable):
+            case ("signalled", number):
+                self._signals.witnessed(number)
+            case ("waiting", ranks, helpers):
+                self._up(tree.SlowToEnd(self.job, self.daemon.name, ranks, helpers))
+            case ("empty", reusable, stopped, killed):
                 self.daemon.shepherds.release(self.shepherd, reusable)
+                self._note_ended(stopped, killed)
                 self._end()
             case ("died",):
                 self.fail("node", REFUSED, None, "The shepherd of the job's processes was killed.")
-                self._remove_scratch()
                 self._end()
 
     def _order_more(self) -> None:
@@ -204,7 +226,7 @@ class Part:
                 self._ordered += 1
         except Exception as error:
             self._fail_to_start(error)
-            self._stop(signal.SIGTERM)
+            self.stop(signal.SIGTERM)
         if not self._ordered:
             self._report_started()
 
@@ -220,6 +242,17 @@ class Part:
         self.shepherd, self.ended, self._batches = None, True, iter(())
         self.stdin.close_all()
         self._report_started()
+        self._clear_scratch()
+        failed = self.judge.failures or self.stopping
+        if failed and self._starter and self._starter.buffering and served_by_pmix(self):
+            self._notes.append(HIDDEN_OPEN_MPI)
+        if failed and self.daemon.in_step:
+            # If Slurm's SIGTERM ended the ranks, the head must hear of that before it concludes.
+            asyncio.get_running_loop().call_later(HOLD, self._report_ended)
+        else:
+            self._report_ended()
+
+    def _report_ended(self) -> None:
         all_ranks = self.launch.spec.want_ranks
         exits = [
             done.replace(stopped=False) if rank.failed else done
@@ -227,7 +260,8 @@ class Part:
             if (done := rank.exit) and (all_ranks or rank.failed or done.stopped)
         ]
         summary = [NodeExits.of(self.job, self.daemon.name, exits)] if exits else []
-        self._up(tree.Ended(self.job, merge_failures(self.judge.failures), summary))
+        notes = [Note(text, [self.daemon.name]) for text in self._notes]
+        self._up(tree.Ended(self.job, merge_failures(self.judge.failures), summary, notes))
         self.output.finish()
 
     def _report_started(self) -> None:
@@ -244,11 +278,34 @@ class Part:
         status = NOT_FOUND if isinstance(error, MissingScript) else REFUSED
         self.fail("start", status, None, error.message, error.remedy)
 
-    def _remove_scratch(self) -> None:
+    def _clear_scratch(self) -> None:
+        """The shepherd has done so, unless there was none or it was killed."""
         if self._starter and self._starter.scratch:
-            from pyrun.orted.node import ship
+            scratch.clear(*self._starter.scratch)
+            if os.path.isdir(folder := self._starter.scratch[0]):
+                self._notes.append(f"The files that ranks wrote have been kept in {folder}")
 
-            ship.remove(self._starter.scratch)
+    def _note_ended(self, stopped: list[str], killed: list[str]) -> None:
+        if not stopped and not killed:
+            return
+        from pyrun.protocol.phrases import name_commands
+
+        grace = f"the grace period of {self.launch.spec.grace:g} s (--grace)"
+        if killed:
+            self._notes.append(f"pyrun had to kill {name_commands(killed)} after {grace}.")
+        if stopped:
+            self._notes.append(
+                f"pyrun stopped {name_commands(stopped)}, which the ranks had left running, "
+                f"idle or past {grace}."
+            )
+
+    def _printing(self) -> None:
+        if self.launch.spec.stall_timeout:
+            self._up(tree.Printing(self.job))
 
     def _emit(self, stream: Stream, data: bytes) -> None:
         self._up(tree.Output(self.job, stream.rank, stream.number, self.daemon.now(), data))
+
+
+def served_by_pmix(part: Part) -> bool:
+    return bool(part.connected and (family := family_of(part)) and family._server)

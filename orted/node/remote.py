@@ -119,6 +119,8 @@ class Remote(asyncio.SubprocessProtocol):
         start = await self._start() | {
             "name": self.command.hosts[0],
             "name_variable": self.command.name_variable,
+            "given": self.command.env and dict(self.command.env),
+            "origin": [os.uname().nodename, sorted(os.sched_getaffinity(0)), os.nice(0)],
         }
         pipes.write(json.dumps(start).encode() if self._marks[_PYTHON] else b"", last=True)
 

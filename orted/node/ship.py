@@ -1,40 +1,52 @@
 """Files that came with a job (--ship), for nodes that do not share the caller's file system."""
 
 import os
-import shutil
 import tempfile
+import time
 
+from pyrun.orted.inside import litter
 from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.job import App, ShippedFile
 
+Unpacked = tuple[str, dict[str, int]]  # The folder, and each file's time of change.
 
-def unpack(files: list[ShippedFile]) -> str:
-    """Write the files to a new folder, which the shepherd removes when the job ends."""
-    folder = ""
+
+def unpack(files: list[ShippedFile], launch_name: str) -> Unpacked:
+    """Write the files to a new folder, which the shepherd clears when the job ends."""
+    folder, shipped = "", {}
+    earlier = int(time.time()) - 2  # So that any write shows, however coarse the clock.
     try:
-        folder = tempfile.mkdtemp(prefix="pyrun-ship-")
+        folder = _make_folder(f"pyrun-ship-{launch_name}")
         for file in files:
-            path = os.path.join(folder, os.path.basename(file.name))
-            with open(path, "xb") as copy:
+            name = os.path.basename(file.name)
+            with open(path := os.path.join(folder, name), "xb") as copy:
                 copy.write(file.data)
             os.chmod(path, file.mode & 0o777)
+            os.utime(path, (earlier, earlier))
+            shipped[name] = os.stat(path).st_mtime_ns
     except OSError as error:
-        remove(folder)
+        if folder:
+            litter.remove(folder)
         raise PyrunError(
             f"Cannot write the shipped files to {tempfile.gettempdir()}: {error.strerror}.",
             "Make room there, or set TMPDIR on that host.",
         ) from None
+    return folder, shipped
+
+
+def _make_folder(name: str) -> str:
+    """By the same name on each host if it can be, so that one line says where results are."""
+    try:
+        os.mkdir(folder := os.path.join(tempfile.gettempdir(), name), 0o700)
+    except FileExistsError:
+        return tempfile.mkdtemp(prefix=f"{name}-")
     return folder
-
-
-def remove(folder: str) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def use_copies(app: App, files: list[ShippedFile], folder: str) -> App:
     """The app, with the copies in place of the files that its command line names.
 
-    It keeps its directory if this host has it: what ranks wrote into ours would be lost.
+    It keeps its directory if this host has it, so that results land where the user looks.
     """
     copies = {file.path: os.path.join(folder, file.name) for file in files}
     argv = [copies.get(os.path.normpath(os.path.join(app.cwd, word)), word) for word in app.argv]

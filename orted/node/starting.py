@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pyrun.orted.inside.orders import MAX_DESCRIPTORS, PMI_FD
+from pyrun.orted.node.buffering import is_python, needs_terminal, unbuffered
 from pyrun.orted.node.environment import NodeContext, app_environment, rank_environment
 from pyrun.orted.node.hooking import hook, unhooked
 from pyrun.orted.node.output import open_terminal
@@ -25,7 +26,7 @@ from pyrun.protocol.tree import RETURNED, STDERR, STDOUT
 if TYPE_CHECKING:
     from pyrun.orted.node.part import LocalRank, Part
 
-MAX_TERMINALS = 256  # A machine has 4,096 in all.
+MAX_TERMINALS = 256  # For ranks that can do without. A machine has 4,096 in all.
 _PER_RANK = 3  # Descriptors that the daemon holds,
 _SPARE = 48  # and those that it needs besides.
 # The others are often set low on a login host, to keep work off it, and would starve a job.
@@ -42,16 +43,22 @@ class Starter:
         self._part = part
         self._node = node
         self._spec = spec = part.launch.spec
-        self.scratch: str | None = None
+        self.scratch: tuple[str, dict[str, int]] | None = None
         check_descriptors(part.launch.map.count_on(node.name), node.other_ranks)
         self.apps = spec.apps
         if spec.ship:
             from pyrun.orted.node import ship
 
-            self.scratch = ship.unpack(spec.ship)
-            self.apps = [ship.use_copies(app, spec.ship, self.scratch) for app in spec.apps]
+            self.scratch = ship.unpack(spec.ship, part.launch.name)
+            self.apps = [ship.use_copies(app, spec.ship, self.scratch[0]) for app in spec.apps]
         self._environments = [app_environment(part.launch, app, node) for app in self.apps]
-        self.commands = list(map(unhooked if spec.preload else hook, self.apps, self._environments))
+        hooked = map(unhooked if spec.preload else hook, self.apps, self._environments)
+        self.commands = list(map(unbuffered, hooked, self._environments))
+        self._need_terminal = [
+            needs_terminal(spec, app, environment)
+            for app, environment in zip(self.apps, self._environments, strict=True)
+        ]
+        self.buffering = False  # Whether a rank's stdout may wait in a buffer of stdio's.
 
     def check_scripts(self) -> None:
         """Any other interpreter may be a wrapper, which sees other files than we do."""
@@ -74,6 +81,7 @@ class Starter:
             "umask": spec.umask & 0o777,
             "limits": limits_for(spec, self._node.callers_host),
             "mem_bind": spec.placement.mem_bind,
+            "grace": spec.grace,
             "scratch": self.scratch,
         }
 
@@ -122,11 +130,15 @@ class Starter:
         return seat.rank, seat.app, _raw_variables(variables), seat.cpus, numbers
 
     def _stdout(self, rank: "LocalRank") -> tuple[int, int]:
-        if self._spec.terminal and rank.local_rank < MAX_TERMINALS:
+        spec, app = self._spec, rank.seat.app
+        watched = spec.terminal and spec.output_pty is None and rank.local_rank < MAX_TERMINALS
+        if watched or self._need_terminal[app]:
             try:
-                return open_terminal(*self._spec.terminal)
+                return open_terminal(*spec.terminal or (0, 0))
             except OSError:
                 pass  # The machine has none left. The rank's lines will merely come later.
+        elif spec.output_pty is None and not is_python(self.apps[app]):
+            self.buffering = True
         return os.pipe()
 
 

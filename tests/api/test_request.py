@@ -29,7 +29,7 @@ def write(path, content, mode=0o644):
 
 
 def test_the_initial_environment_lacks_what_python_adds():
-    code = "from pyrun.request import initial_environment as e; print(ascii(e()))"
+    code = "from pyrun.protocol.job import initial_environment as e; print(ascii(e()))"
     environ = {"LANG": "C", "a.b": "x=\udcff"}
     shown = subprocess.check_output([sys.executable, "-c", code], env=environ, text=True)
     assert shown.strip() == ascii(environ)

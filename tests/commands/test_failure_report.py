@@ -18,7 +18,9 @@ ONE_FAILS = shell("""
 
 
 def report_of(result):
-    return result.stderr[result.stderr.index("pyrun: ") :].splitlines()
+    """Without the line that tells of the cause at once, if the job was slow to end."""
+    lines = result.stderr[result.stderr.index("pyrun: ") :].splitlines()
+    return [line for line in lines if not line.endswith(("Stopping the job.", "ranks go on."))]
 
 
 def read(pyrun):

@@ -40,14 +40,16 @@ def test_a_daemon_that_python_forked_does_not_survive(pyrun):
             os._exit(0)
         wait_for(f"detached{rank}")
     """)
-    job = pyrun.start("-np", 2, program)
+    job = pyrun.start("--grace", 0.1, "-np", 2, program)
     job.finished().expect(0)
     assert not any(map(processes.alive, job.until_ranks_report(2)))
 
 
 def test_a_child_that_forks_on_and_on_is_caught(pyrun):
     (pyrun.cwd / "hop").write_text("touch hopping; [ $1 -gt 0 ] && setsid sh hop $(($1 - 1)) &\n")
-    pyrun.ok("-np", 1, shell("sh hop 20000; until [ -e hopping ]; do sleep 0.02; done"))
+    pyrun.ok(
+        "--grace", 0, "-np", 1, shell("sh hop 20000; until [ -e hopping ]; do sleep 0.02; done")
+    )
     (pyrun.cwd / "hopping").unlink()
     pyrun.ok("-np", 1, "true")
     assert not (pyrun.cwd / "hopping").exists()
@@ -55,14 +57,14 @@ def test_a_child_that_forks_on_and_on_is_caught(pyrun):
 
 @every_way
 def test_nothing_is_left_after_sigkill_of_pyrun(pyrun):
-    job = pyrun.start("-np", 2, LITTER_AND_WAIT)
+    job = pyrun.start("--grace", 0.1, "-np", 2, LITTER_AND_WAIT)
     job.until_ranks_report(2)
     job.send_signal(signal.SIGKILL)
     pyrun.until_nothing_is_left()
 
 
 def test_nothing_is_left_after_sigkill_of_our_whole_process_group(pyrun):
-    job = pyrun.start("-np", 2, LITTER_AND_WAIT)
+    job = pyrun.start("--grace", 0.1, "-np", 2, LITTER_AND_WAIT)
     job.until_ranks_report(2)
     os.killpg(job.pid, signal.SIGKILL)
     pyrun.until_nothing_is_left()
@@ -70,7 +72,7 @@ def test_nothing_is_left_after_sigkill_of_our_whole_process_group(pyrun):
 
 @ways("plain", "nodes")
 def test_nothing_is_left_after_sigkill_of_the_head(pyrun):
-    job = pyrun.start("-np", 2, LITTER_AND_WAIT)
+    job = pyrun.start("--grace", 0.1, "-np", 2, LITTER_AND_WAIT)
     job.until_ranks_report(2)
     [head] = [pid for pid in pyrun.survivors() if processes.parent(pid) == job.pid]
     os.kill(head, signal.SIGKILL)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 
-from .. import litter
 from ..orders import MAX_DESCRIPTORS
 from ..spawn import Forked, Spawner
 from .program import Program
@@ -25,9 +24,8 @@ class ForkingSpawner(Spawner):
     """
 
     def __init__(self, settings: dict[str, Any], inherited: dict[int, int | None]) -> None:
-        super().__init__({**settings, "scratch": None})
+        super().__init__(settings)
         self.reusable = False
-        self._shipped = settings["scratch"]
         self._programs = [Program(*each) for each in settings["programs"]]
         self._forkable = [program.read() for program in self._programs]
         self._printed = settings["printed"]
@@ -39,7 +37,7 @@ class ForkingSpawner(Spawner):
     def start(self, environment: dict[bytes, bytes], descriptors: list[tuple[int, int]]) -> int:
         if not self._forkable[self._app]:
             return super().start(environment, descriptors)
-        # We ignore SIGTERM. Blocked, it waits until the child has the handlers of a rank.
+        # We survive SIGTERM. Blocked, it waits until the child has the handlers of a rank.
         _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)
         pid = -1
         try:
@@ -53,10 +51,6 @@ class ForkingSpawner(Spawner):
             return pid
         self._arrange(descriptors)
         raise Forked(self._programs[self._app], environment)
-
-    def restore(self) -> None:
-        if self._shipped:
-            litter.remove(self._shipped)  # Each job would pay for importing shutil.
 
     def _arrange(self, descriptors: list[tuple[int, int]]) -> None:
         for descriptor, number in descriptors:

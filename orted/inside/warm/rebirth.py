@@ -7,6 +7,7 @@ import ctypes
 import os
 import sys
 
+from ..signals import FAULTS, FOR_RANKS
 from .libraries import libc
 from .thread_pools import ThreadPools
 
@@ -19,7 +20,7 @@ _PR_SET_NAME = 15
 _PR_GET_NAME = 16
 _SIGACTION_SIZE = 256  # More than the structure takes on any Linux.
 # Those for which the warm process or a shepherd has its own use.
-_BORROWED = ("SIGCHLD", "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_BORROWED = FOR_RANKS | FAULTS | {_signal.SIGCHLD}
 
 
 class Rebirth:
@@ -36,7 +37,7 @@ class Rebirth:
         self._name = ctypes.create_string_buffer(16)
         libc.prctl(_PR_GET_NAME, self._name)
         self._handlers = []
-        for number in (getattr(_signal, name) for name in _BORROWED):
+        for number in _BORROWED:
             # Python does not know of a handler that compiled code has installed.
             action = ctypes.create_string_buffer(_SIGACTION_SIZE)
             libc.sigaction(number, None, action)

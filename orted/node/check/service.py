@@ -6,6 +6,7 @@ import sys
 from collections.abc import Awaitable, Collection
 
 from pyrun.orted.exchange import Incoming
+from pyrun.orted.inside import litter
 from pyrun.orted.node import ship
 from pyrun.orted.node.check.files import inspect_app
 from pyrun.orted.node.check.limits import inspect_limits
@@ -86,7 +87,7 @@ def _apps_on(host: str, request: Inspect) -> list[App]:
 
 async def _inspect_apps(spec: JobSpec, apps: list[App], findings: list[Finding]) -> None:
     """Adds to `findings`, so that what was found in time is kept."""
-    folder = ship.unpack(spec.ship) if spec.ship else None
+    folder = ship.unpack(spec.ship, "check")[0] if spec.ship else None
     try:
         for app in apps:
             env = {k: v for k, v in spec.env.items() if app.inherit is None or k in app.inherit}
@@ -100,7 +101,7 @@ async def _inspect_apps(spec: JobSpec, apps: list[App], findings: list[Finding])
                 findings.append(found)
     finally:
         if folder:
-            ship.remove(folder)
+            litter.remove(folder)
 
 
 def install(daemon: Daemon) -> None:

@@ -56,7 +56,7 @@ def test_a_failure_stops_what_is_alive_and_then_kills_it():
     assert machine.handle(Fault(CRASH)) == [Stop([1, 3], SIGTERM), StartGraceTimer()]
     assert machine.handle(Fault(FALLOUT)) == []
     end(machine, 1)
-    assert machine.handle(GraceExpired()) == [Stop([3], SIGKILL)]
+    assert machine.handle(GraceExpired()) == [Stop([3], SIGKILL, spare_helpers=True)]
     assert end(machine, 3) == [Finish([CRASH, FALLOUT])]
 
 

@@ -34,7 +34,8 @@ def test_with_every_family_left_out_only_our_own_remain():
     families = ["ompi", "pmi", "pmix", "torch", "slurm", "omp"]
     env = last_rank_on(env={"SLURM_JOB_ID": "1", "RANK": "mine"}, no_env=families)
     others = {name: value for name, value in env.items() if not name.startswith("PYRUN_")}
-    assert others == {"SLURM_JOB_ID": "1", "RANK": "mine"}
+    unbuffered = {"PYTHONUNBUFFERED": "1", "GFORTRAN_UNBUFFERED_PRECONNECTED": "y"}
+    assert others == {"SLURM_JOB_ID": "1", "RANK": "mine", **unbuffered}
 
 
 def test_an_outer_launchers_state_goes_and_its_users_settings_stay():

@@ -1,0 +1,91 @@
+"""What a job's ranks leave running: a `gzip` behind a pipe, an upload, a forgotten server.
+
+Helpers get the grace period to finish. Only one that does not hold a rank's output, and has been
+idle for a while, is not waited for. Those that are left get SIGTERM, and then a little more time.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+import time
+
+from .descendants import command_of, family, read_proc, send_signal
+
+_IDLE = 2.0
+_FIRST_LOOK = 0.05  # Most are gone by then.
+_LOOK = 0.25
+
+
+class Helpers:
+    def __init__(self, outputs: set[str], grace: float) -> None:
+        """`outputs` are the ranks' stdout and stderr, as the links in /proc/PID/fd name them."""
+        self.awaited: list[int] = []
+        self.stopped: list[str] = []  # Their commands.
+        self._outputs = outputs
+        self._deadline = time.monotonic() + grace
+        self._next_look = time.monotonic() + _FIRST_LOOK
+        self._terminated = False
+        self._last_work: dict[int, tuple[int, float]] = {}  # By pid: its CPU time, and since when.
+
+    def expire(self) -> None:
+        """The whole job's grace period is over."""
+        now = time.monotonic()
+        self._deadline = min(self._deadline, now + _IDLE if self._terminated else now)
+
+    def patience(self) -> float:
+        """Seconds until the next call is due; 0 if what is left is to be killed."""
+        now = time.monotonic()
+        if now < self._next_look:
+            return self._next_look - now
+        self._next_look = now + _LOOK
+        living = [pid for pid in family(os.getpid())[1:] if _state(pid) not in b"ZX"]
+        self.awaited = [pid for pid in living if self._works(pid, now) or self._holds_output(pid)]
+        # One that forks and exits at once may be missing from the list: look again.
+        if now < self._deadline and (self.awaited or not living):
+            return _LOOK
+        if self._terminated:
+            return 0
+        self.stopped = list(map(command_of, living))
+        for pid in living:
+            send_signal(pid, _signal.SIGTERM)
+            send_signal(pid, _signal.SIGCONT)
+        self._terminated, self._last_work, self._outputs = True, {}, set()
+        self._deadline = max(self._deadline, now + _IDLE)
+        return _LOOK
+
+    def _works(self, pid: int, now: float) -> bool:
+        """No I/O is done without CPU time, but for the wait on a slow disk."""
+        used = _cpu_time(pid)
+        before, since = self._last_work.get(pid, (-1, now))
+        if used != before or _state(pid) == b"D":
+            since = now
+        self._last_work[pid] = used, since
+        return now - since < _IDLE
+
+    def _holds_output(self, pid: int) -> bool:
+        folder = f"/proc/{pid}/fd/"
+        try:
+            numbers = os.listdir(folder)
+        except OSError:
+            return False
+        return any(target_of(folder + number) in self._outputs for number in numbers)
+
+
+def target_of(link: str) -> str:
+    try:
+        return os.readlink(link)
+    except OSError:
+        return ""
+
+
+def _state(pid: int) -> bytes:
+    return read_proc(pid, "stat").rpartition(b") ")[2][:1] or b"X"
+
+
+def _cpu_time(pid: int) -> int:
+    """In nanoseconds, of all its threads. /proc counts in ticks, and would miss light work."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | 2)  # The clock that clock_getcpuclockid names.
+    except OSError:
+        return 0

@@ -1,0 +1,23 @@
+"""The end of the folder that holds a job's shipped files. Ranks may have written results there."""
+
+from __future__ import annotations
+
+import os
+
+from . import litter
+
+
+def clear(folder: str, shipped: dict[str, int]) -> None:
+    """Remove the shipped files that have kept their times of change, and the folder if empty."""
+    for name, changed in shipped.items():
+        path = os.path.join(folder, name)
+        try:
+            if os.lstat(path).st_mtime_ns == changed:
+                os.unlink(path)
+        except OSError:
+            pass
+    litter.remove(os.path.join(folder, "__pycache__"))
+    try:
+        os.rmdir(folder)
+    except OSError:
+        pass
