@@ -97,6 +97,13 @@ def test_a_rank_that_talks_nonsense_on_pmi_fd_fails_its_job(pyrun):
     pyrun("-np", 1, shell('echo hello >&"$PMI_FD"; sleep 600')).expect(125, "not a PMI request")
 
 
+def test_an_abort_with_an_error_stack_gives_its_own_status(pyrun):
+    lines = "cmd=abort exitcode=876242694 message=Invalid rank, error stack:\nf(1): count=1 failed"
+    result = pyrun("-np", 1, shell('echo "$1" >&"$PMI_FD"; sleep 600', lines))
+    result.expect(6, "aborted the job with status 6", "Invalid rank")
+    assert "error stack" not in result.stderr
+
+
 def test_ranks_that_stay_unconnected_are_warned_of_once(pyrun, mpi):
     bare = ["env", "-i", "HOME=/", *map("=".join, QUICK.items())]
     result = pyrun.ok("-np", 2, bare, mpi.compile(CHECKS), "allreduce")

@@ -66,7 +66,8 @@ class Engine:
                 data, self._unshared = b"".join(self._unshared), []
                 return EnterBarrier(data)
             case "abort":
-                message = request.fields.get("message", "")  # MPICH's says only "abort".
+                # The stack is on the rank's stderr. From 4.3.1, MPICH's message is only "abort".
+                message = request.fields.get("message", "").removesuffix(", error stack:")
                 return Abort(request.number("exitcode"), "" if message == "abort" else message)
             case "publish_name":
                 port = encode(request.text("port"))

@@ -2,6 +2,9 @@
 
 A request is one line, `cmd=get kvsname=K key=X`. Only a spawn is longer: for each program, a block
 from `mcmd=spawn` to `endcmd` with one field a line. Bytes that are not UTF-8 survive both ways.
+
+An abort ends the stream. MPICH 4.1 to 4.3.0 put their error stack into its message, newlines and
+all, and nothing marks the end of that.
 """
 
 import re
@@ -50,13 +53,21 @@ class Parser:
         self._block: dict[str, str] | None = None
         self._spawn = SpawnCommand([], {})
         self._spawn_size = 0
+        self._aborted = False
 
     def feed(self, data: bytes) -> list[Request]:
+        if self._aborted:
+            return []
         *lines, self._partial = (self._partial + data).split(b"\n")
-        if any(len(line) > MAX_LINE for line in (*lines, self._partial)):
-            raise ProtocolError(f"A PMI request is longer than {MAX_LINE} bytes.")
-        requests = (self._take(decode(line)) for line in lines)
-        return [request for request in requests if request is not None]
+        requests = []
+        for line in lines:
+            if (request := self._take(decode(_bounded(line)))) is not None:
+                requests.append(request)
+            if isinstance(request, Command) and request.name == "abort":
+                self._aborted = True
+                return requests
+        _bounded(self._partial)
+        return requests
 
     def _take(self, line: str) -> Request | None:
         if self._block is not None:
@@ -89,13 +100,20 @@ def answer(name: str, rc: int = 0, **fields: object) -> bytes:
     return encode(f"cmd={name} rc={rc}{words}\n")
 
 
+def _bounded(line: bytes) -> bytes:
+    if len(line) > MAX_LINE:
+        raise ProtocolError(f"A PMI request is longer than {MAX_LINE} bytes.")
+    return line
+
+
 def _command(line: str) -> Command:
-    # A stored value is the rest of its line, whatever it looks like.
-    start, has_value, value = line.partition(" value=")
+    # A stored value, or an abort's message, is the rest of its line, whatever it looks like.
+    last = "message" if line.startswith("cmd=abort ") else "value"
+    start, has_last, rest = line.partition(f" {last}=")
     words = (word.partition("=") for word in _BETWEEN_FIELDS.split(start.strip(" ")))
     fields = {key: text for key, _, text in words}
-    if has_value:
-        fields["value"] = value
+    if has_last:
+        fields[last] = rest
     if "cmd" not in fields:
         raise ProtocolError(f"{line[:60]!r} is not a PMI request.")
     return Command(fields.pop("cmd"), fields)

@@ -29,6 +29,16 @@ def test_requests_may_be_split_anywhere(size):
     ]
 
 
+def test_an_abort_of_several_lines_is_one_request_wherever_it_is_split():
+    message = "Fatal error in f: bad exitcode=1 value=2, error stack:"
+    data = PUT + f"cmd=abort exitcode=876242694 message={message}\n".encode()
+    data += b"f(63826): MPI_Send(buf=0x7f, count=1) failed\n\ncmd=finalize\nf(63780).: Invalid rank"
+    for cut in range(len(data)):
+        parser = Parser()
+        _, *rest = parser.feed(data[:cut]) + parser.feed(data[cut:])
+        assert rest == [Command("abort", {"exitcode": "876242694", "message": message})]
+
+
 def test_a_name_keeps_its_spaces_and_its_bytes():
     [request] = Parser().feed(b"cmd=publish_name service=my \xff ocean port=p\n")
     assert (encode(request.text("service")), request.text("port")) == (b"my \xff ocean", "p")
