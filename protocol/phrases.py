@@ -79,6 +79,8 @@ def deed(failure: Failure, plural: bool = False) -> str:
             return f"aborted the job with status {failure.status}"
         case "unfinalized":
             return "exited without calling MPI_Finalize"
+        case "unconnected":
+            return "ran an MPI program that did not connect to pyrun"
         case "deserted":
             return "exited too soon"
     return f"exited with status {failure.status}"

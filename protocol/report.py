@@ -15,6 +15,7 @@ FailureKind = Literal[
     "signal",  # Ranks were killed by a signal that was not ours.
     "abort",  # A rank asked for the job's end, as MPI_Abort does.
     "unfinalized",  # A rank exited between MPI_Init and MPI_Finalize.
+    "unconnected",  # A rank's MPI library did not reach us, and took it for the only rank.
     "deserted",  # A rank exited while others wait for it in a barrier.
     "start",  # A program or its directory is missing, or cannot be used.
     "node",  # A node, its daemon or a helper of the daemon's was lost.

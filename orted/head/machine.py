@@ -17,7 +17,8 @@ from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, merge_failures
 
 _SURVIVABLE = ("exit", "exception", "signal", "unfinalized")  # Under --keep-going.
-_FINAL = ("interrupt", "timeout", "start", "refused")  # Another attempt would be wrong, or futile.
+# Another attempt would be wrong, or futile.
+_FINAL = ("interrupt", "timeout", "start", "refused", "unconnected")
 
 
 class State(Enum):
