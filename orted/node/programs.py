@@ -1,6 +1,6 @@
 """What a program's file tells about the MPI library that it uses.
 
-This never chooses a protocol: every rank is offered all. It serves a warning, and a courtesy.
+This never chooses a protocol: every rank is offered all. It serves a diagnosis, and a courtesy.
 """
 
 import os
@@ -15,8 +15,38 @@ _WRAPPERS = ("env", "sudo", "nice", "time", "taskset", "numactl", "apptainer", "
 
 
 def calls_mpi_init(path: str) -> bool:
-    head = _head_of_executable(path)
-    return any(symbol in head for symbol in _MPI_INIT)
+    return bool(_libraries_for_mpi_init(path, _this_second()))
+
+
+def needed_variables(open_mpi: bool) -> tuple[str, ...]:
+    return ("PMIX_NAMESPACE", "PMIX_RANK") if open_mpi else ("PMI_FD",)
+
+
+def stripped_by_command(app: App, caller_env: dict[str, str]) -> tuple[list[str], str] | None:
+    """For `env -i PROGRAM` and the like: the MPI program's argv, and a variable that it needs and
+    does not get."""
+    wrapper, words = os.path.basename(app.argv[0]), app.argv[1:]
+    if wrapper not in ("env", "sudo"):
+        return None
+    cleared, unset, kept = wrapper == "sudo", set(), set()
+    while words and (words[0].startswith("-") or "=" in words[0]):
+        word, *words = words
+        if word in ("-u", "--unset") and words:
+            unset.add(words.pop(0))
+        elif word.startswith(("-u", "--unset=")):
+            unset.add(word.removeprefix("--unset=").removeprefix("-u"))
+        else:
+            cleared = cleared or word in ("-", "-i", "--ignore-environment")
+            kept.add(word.partition("=")[0])
+    if not words or not (cleared or unset):
+        return None
+    search_path = app.env.get("PATH") or caller_env.get("PATH", os.defpath)
+    libraries = _libraries_for_mpi_init(find(words[0], app.cwd, search_path), _this_second())
+    open_mpi = any(name.endswith(b".so.40") for name in libraries)
+    for name in needed_variables(open_mpi) if libraries else ():
+        if (cleared or name in unset) and name not in kept:
+            return words, name
+    return None
 
 
 def program_of(app: App, caller_env: dict[str, str]) -> str:
@@ -57,6 +87,16 @@ def _find(word: str, cwd: str, search_path: str, _second: int) -> str:
 @lru_cache(maxsize=64)
 def _is_compiled(program: str, _second: int) -> bool:
     return bool(_head_of_executable(program))
+
+
+@lru_cache(maxsize=64)
+def _libraries_for_mpi_init(program: str, _second: int) -> list[bytes]:
+    """The MPI libraries that it links, if it calls MPI_Init. MUMPS's stand-in for MPI is none."""
+    head = _head_of_executable(program)
+    if not any(symbol in head for symbol in _MPI_INIT):
+        return []
+    names = (b"libmpi" + rest.partition(b"\0")[0] for rest in head.split(b"\0libmpi")[1:])
+    return [name for name in names if not name.startswith(b"libmpiseq")]
 
 
 @lru_cache(maxsize=64)

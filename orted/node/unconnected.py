@@ -1,89 +1,163 @@
-"""Warns of ranks that use MPI and never reach us: each is then a world of its own, and exits 0.
+"""Fails a job whose ranks start MPI and never reach us: each is then a world of one, and exits 0.
 
-It sits among the dialects, which see the ranks start and end. Rank 0's node speaks for the job,
-and goes by rank 0: by its program's file, and by a few looks at what its processes have loaded.
+It sits among the dialects, which see the ranks start and end. It looks at two unconnected ranks at
+a time, ever less often, and stays with those that show signs. docs/mpi.md has the rules.
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections import deque
+from itertools import islice
 from typing import TYPE_CHECKING
 
-from pyrun.orted.node import procfs, programs
+from pyrun.orted.node import programs
+from pyrun.protocol.errors import REFUSED
 
 if TYPE_CHECKING:
+    from pyrun.orted.node.mpi_signs import Signs
     from pyrun.orted.node.part import LocalRank, Part
 
-_FIRST_PAUSE = 0.05  # Seconds until the first look. Each pause is a quarter longer than the last.
-_PATIENCE = 30.0  # How long a program may take to reach MPI_Init before we speak up.
-_MAX_PROCESSES = 16
+_AT_A_TIME = 2
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 10.0  # Seconds, as are the following.
+_MOMENT = 1.0
+# How long a process that has started MPI may stay unconnected:
+_FOR_NEWS = 2.0  # if word of its connection may only be on its way,
+_FOR_A_TOOL = 30.0  # if it may be a script's serial step before the real program,
+_FOR_INIT = 60.0  # and if MPI_Init may yet look for us.
 
-_WARNING = """\
-pyrun: WARNING: THESE {size} RANKS ARE NOT CONNECTED. Rank 0 runs an MPI program, but has not
-pyrun: reached pyrun by PMI-1 or PMIx. If it has called MPI_Init, each rank is a world of one.
-pyrun: A wrapper (sudo, env -i, a container) must pass on the PMI_* and PMIX_* variables and
-pyrun: the descriptor PMI_FD. An MPI library built only for srun or for Cray's PMI cannot be served.
-"""
+_HELP = {"-h", "-help", "--help", "help", "-version", "--version"}
+_ON_PURPOSE = "To run separate copies on purpose, use --no-env pmi,pmix."
+_PASS_THEM_ON = (
+    "A wrapper (env -i, sudo, a container) must pass on the PMI_* and PMIX_* variables and the "
+    f"descriptor that PMI_FD names, and --no-env must not leave them out. {_ON_PURPOSE}"
+)
+_OTHER_LIBRARY = (
+    "Use an MPI library that speaks PMI-1 or PMIx, not one built only for srun or for Cray's PMI, "
+    f"and leave it the PMI_* and PMIX_* variables. {_ON_PURPOSE}"
+)
+
+
+class _Suspect:
+    def __init__(self, signs: "Signs", now: float) -> None:
+        self.signs = signs
+        self.since = now  # It has been started, or not started, for this long.
+        self.seen = now
 
 
 class UnconnectedWatch:
     def __init__(self, part: "Part") -> None:
         self._part = part
-        self._uses_mpi = False
+        self._loop = asyncio.get_running_loop()
+        self._began = self._loop.time()
+        self._turns = deque(part.ranks.values())
+        self._suspects: dict[int, _Suspect] = {}
+        self._does_without = False  # An MPI program was seen to run on without starting MPI.
         self._timer: asyncio.TimerHandle | None = None
         launch = part.launch
         on_purpose = "pmi" in launch.spec.no_env and "pmix" in launch.spec.no_env
-        self._watching = launch.map.size > 1 and 0 in part.ranks and not on_purpose
-        if self._watching:
-            self._look_later(0, _FIRST_PAUSE)
+        if launch.map.size > 1 and not on_purpose:
+            self._timer = self._loop.call_later(_SHORTEST_PAUSE, self._look)
 
     def attach(self, rank: "LocalRank", variables: dict[str, str]) -> None:
-        pass
+        if self._timer and not rank.local_rank:  # After --preload, that may be much later.
+            self._began = self._loop.time()
+            self._timer.cancel()
+            self._timer = self._loop.call_later(_SHORTEST_PAUSE, self._look)
 
     def rank_ended(self, rank: "LocalRank") -> None:
-        if rank.rank != 0 or not self._watching:
+        if not self._timer or self._connected(rank) or not rank.exit or rank.exit.returncode < 0:
             return
-        if rank.exit and rank.exit.returncode == 0 and not self._part.connected:
-            spec = self._part.launch.spec
-            program = programs.program_of(spec.apps[0], spec.env)
-            if self._uses_mpi or programs.calls_mpi_init(program):
-                self._warn()
-        self.close()
+        spec, suspect = self._part.launch.spec, self._suspects.get(rank.rank)
+        if suspect and self._is_to_blame(rank, suspect.signs, rank.exit.returncode):
+            argv, lacks = suspect.signs.argv, suspect.signs.lacks
+        elif self._does_without:
+            return
+        elif found := programs.stripped_by_command(spec.apps[rank.seat.app], spec.env):
+            argv, lacks = found[0], f"the variable {found[1]}"  # It ended before we had a look.
+        else:
+            return
+        self._fail(rank, argv, lacks)
 
     def close(self) -> None:
-        self._watching = False
         if self._timer:
             self._timer.cancel()
+            self._timer = None
 
-    def _look_later(self, waited: float, pause: float) -> None:
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(pause, self._look, waited + pause, pause * 1.25)
+    def _connected(self, rank: "LocalRank") -> bool:
+        absent = self._part.collectives.absent().get("MPI_Init", ())
+        return self._part.connected and rank.rank not in absent
 
-    def _look(self, waited: float, pause: float) -> None:
-        if self._part.connected:
+    def _look(self) -> None:
+        now, turns = self._loop.time(), self._turns
+        for _ in range(min(_AT_A_TIME, len(turns))):
+            while turns and (turns[0].exit or self._connected(turns[0])):
+                turns.popleft()
+            turns.rotate(-1)
+        if not turns or self._part.stopping:
             return
-        if pid := self._part.ranks[0].pid:
-            self._uses_mpi = self._uses_mpi or any(map(_uses_mpi, _with_descendants(pid)))
-        if waited < _PATIENCE:
-            self._look_later(waited, pause)
-        elif self._uses_mpi:
-            self._warn()
-            self.close()
+        chosen = list(islice(reversed(turns), _AT_A_TIME))[::-1]
+        for rank in chosen:
+            self._examine(rank, now)
+        age = now - self._began
+        pause = age / 3
+        if any(rank.rank in self._suspects for rank in chosen):
+            turns.rotate(len(chosen))
+            pause = age / 100
+        pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        self._timer = self._loop.call_later(pause, self._look)
 
-    def _warn(self) -> None:
-        self._part.say(0, _WARNING.format(size=self._part.launch.map.size).encode())
+    def _examine(self, rank: "LocalRank", now: float) -> None:
+        suspect, signs = self._suspects.get(rank.rank), self._signs(rank)
+        if signs is None:
+            if suspect and now - suspect.seen > _MOMENT:
+                del self._suspects[rank.rank]  # That was only a step, and the rank has gone on.
+            return
+        if not suspect or (signs.argv, signs.started) != (
+            suspect.signs.argv,
+            suspect.signs.started,
+        ):
+            suspect = self._suspects[rank.rank] = _Suspect(signs, now)
+        suspect.signs, suspect.seen = signs, now
+        if not signs.started:
+            self._does_without |= now - suspect.since > _MOMENT
+            return
+        patience = _FOR_NEWS if signs.own else _FOR_A_TOOL
+        if now - suspect.since > (patience if signs.lacks or signs.wired else _FOR_INIT) and (
+            signs.own or self._is_a_copy(rank, signs)
+        ):
+            self._fail(rank, signs.argv, signs.lacks)
 
+    def _signs(self, rank: "LocalRank") -> "Signs | None":
+        from pyrun.orted.node.mpi_signs import find_signs
 
-def _with_descendants(root: int) -> Iterator[int]:
-    pids = [root]
-    for pid in pids:
-        yield pid
-        pids += map(int, procfs.read(f"/proc/{pid}/task/{pid}/children").split())
-        del pids[_MAX_PROCESSES:]
+        if not rank.pid or rank.exit:
+            return None
+        spec = self._part.launch.spec
+        return find_signs(rank.pid, spec.apps[rank.seat.app].argv, bool(spec.preload))
 
+    def _is_to_blame(self, rank: "LocalRank", signs: "Signs", status: int) -> bool:
+        if not signs.started and (self._does_without or not signs.calls_init):
+            return False
+        if signs.own:
+            return not status or bool(signs.lacks) or signs.wired  # Else MPI_Init itself failed.
+        awaited = "MPI_Init" in self._part.collectives.absent()
+        return not status and (awaited or self._is_a_copy(rank, signs))
 
-def _uses_mpi(pid: int) -> bool:
-    maps = procfs.read(f"/proc/{pid}/maps")
-    # The library alone proves nothing: PyTorch and HDF5 often load it and leave it unused.
-    return "/libmpi" in maps and (
-        "/mpi4py/MPI." in maps or programs.calls_mpi_init(f"/proc/{pid}/exe")
-    )
+    def _is_a_copy(self, rank: "LocalRank", signs: "Signs") -> bool:
+        """A script that runs a serial tool on purpose does so once, or on each rank's own input."""
+        if len(self._part.ranks) == 1:
+            return rank.rank != 0
+        others = (each.signs for number, each in self._suspects.items() if number != rank.rank)
+        return any((each.argv, each.cwd) == (signs.argv, signs.cwd) for each in others)
+
+    def _fail(self, rank: "LocalRank", argv: list[str], lacks: str) -> None:
+        if len(argv) > 1 and argv[-1] in _HELP:
+            return  # Some programs start MPI even for that. With a value, -h is something else.
+        part, program = self._part, argv[0] if argv else "The program"
+        why = f"lacks {lacks}" if lacks else "started MPI without PMI-1 or PMIx"
+        detail = f"{program} {why}, so it cannot join the job's {part.launch.map.size} ranks."
+        part.fail("unconnected", REFUSED, rank, detail, _PASS_THEM_ON if lacks else _OTHER_LIBRARY)
+        # The ranks are about to be stopped, and none of their shared memory is in our folder.
+        found = filter(None, map(self._signs, part.ranks.values()))
+        if (segments := [path for signs in found for path in signs.segments]) and part.shepherd:
+            part.shepherd.send(("litter", segments))
+        self.close()

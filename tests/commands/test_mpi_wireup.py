@@ -102,19 +102,3 @@ def test_an_abort_with_an_error_stack_gives_its_own_status(pyrun):
     result = pyrun("-np", 1, shell('echo "$1" >&"$PMI_FD"; sleep 600', lines))
     result.expect(6, "aborted the job with status 6", "Invalid rank")
     assert "error stack" not in result.stderr
-
-
-def test_ranks_that_stay_unconnected_are_warned_of_once(pyrun, mpi):
-    bare = ["env", "-i", "HOME=/", *map("=".join, QUICK.items())]
-    result = pyrun.ok("-np", 2, bare, mpi.compile(CHECKS), "allreduce")
-    assert result.stdout == sum_of(1) * 2
-    assert result.stderr.count("NOT CONNECTED") == 1
-
-
-def test_unconnected_mpi4py_ranks_are_warned_of(pyrun, mpich):
-    code = "import time; from mpi4py import MPI; time.sleep(1)"
-    pyrun("-np", 2, "env", "-i", mpich.python, "-c", code).expect(0, "NOT CONNECTED")
-
-
-def test_merely_naming_an_mpi_program_draws_no_warning(pyrun, mpich):
-    assert pyrun.ok("-np", 2, "ls", mpich.compile(CHECKS)).stderr == ""
