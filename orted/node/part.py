@@ -44,6 +44,7 @@ class LocalRank:
         self.pid = 0  # Until the shepherd has told us, which may be after the rank's first words.
         self.started = 0.0
         self.exit: RankExit | None = None
+        self.connected = False  # Dialects set this when its MPI library first reaches us.
         self.in_mpi = False  # Dialects set this between init and finalize.
         self.failed = False
         self.foretold = False  # It told of its failure itself, ahead of its exit.
@@ -66,7 +67,6 @@ class Part:
             self._emit, lambda: self._up(tree.OutputEnded(self.job)), daemon.window, self._printing
         )
         self.dialects: list[Dialect] = []
-        self.connected = False  # Dialects set this when a rank's MPI library first reaches us.
         self.stopping = False
         self.ended = False  # No process is left.
         self.shepherd: Shepherd | None = None

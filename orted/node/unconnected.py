@@ -64,7 +64,7 @@ class UnconnectedWatch:
             self._timer = self._loop.call_later(_SHORTEST_PAUSE, self._look)
 
     def rank_ended(self, rank: "LocalRank") -> None:
-        if not self._timer or self._connected(rank) or not rank.exit or rank.exit.returncode < 0:
+        if not self._timer or rank.connected or not rank.exit or rank.exit.returncode < 0:
             return
         spec, suspect = self._part.launch.spec, self._suspects.get(rank.rank)
         if suspect and self._is_to_blame(rank, suspect.signs, rank.exit.returncode):
@@ -82,14 +82,10 @@ class UnconnectedWatch:
             self._timer.cancel()
             self._timer = None
 
-    def _connected(self, rank: "LocalRank") -> bool:
-        absent = self._part.collectives.absent().get("MPI_Init", ())
-        return self._part.connected and rank.rank not in absent
-
     def _look(self) -> None:
         now, turns = self._loop.time(), self._turns
         for _ in range(min(_AT_A_TIME, len(turns))):
-            while turns and (turns[0].exit or self._connected(turns[0])):
+            while turns and (turns[0].exit or turns[0].connected):
                 turns.popleft()
             turns.rotate(-1)
         if not turns or self._part.stopping:

@@ -73,7 +73,7 @@ class Server:
         local = self._part.ranks[rank]
         local.in_mpi = rank in self._engine.initialized
         if local.in_mpi:
-            self._part.connected = True
+            local.connected = True
             self._part.collectives.announce("MPI_Init", rank)
 
     def _ask_head(self, rank: int, ask: engine.AskHead) -> None:

@@ -148,7 +148,7 @@ class Server:
     def _serve(self, part: "Part", call: Call) -> None:
         match call.request, call.rank:
             case pmix.Connected(), int(rank):
-                part.connected = part.ranks[rank].in_mpi = True
+                part.ranks[rank].connected = part.ranks[rank].in_mpi = True
                 part.collectives.announce("MPI_Init", rank)
                 part.collectives.pooled.add("an MPI barrier")
             case pmix.Finalized(), int(rank):
