@@ -1,14 +1,12 @@
-"""--report FILE: the job's outcome as JSON, however it ends. It never replaces another report."""
+"""--report FILE: the job's outcome as JSON, however it ends."""
 
-import fcntl
-import itertools
 import json
 import os
 import stat
 import time
 from collections.abc import Callable
 
-from pyrun.launcher.messages import say, show_error, write_all
+from pyrun.launcher.messages import show_error, write_all
 from pyrun.launcher.session import Session
 from pyrun.protocol.errors import REFUSED, DisconnectedError, PyrunError
 from pyrun.protocol.outcome import Attempt, as_report
@@ -24,7 +22,7 @@ def run_and_report(path: str, open_session: Callable[[], Session]) -> int:
         full = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
         stream = _OWN_STREAMS.get(path) or _open_if_special(full)
         if stream is None:
-            _store(path, full, b"")
+            _store(full, b"")
     except OSError as error:
         raise _cannot_write(path, error) from None
 
@@ -44,54 +42,25 @@ def run_and_report(path: str, open_session: Callable[[], Session]) -> int:
     try:
         if stream is None:
             os.makedirs(os.path.dirname(full), exist_ok=True)  # The job may have removed it.
-            _store(path, full, data)
+            _store(full, data)
         else:
             write_all(stream, data)
-    except (OSError, PyrunError) as error:
-        show_error(_cannot_write(path, error) if isinstance(error, OSError) else error)
+    except OSError as error:
+        show_error(_cannot_write(path, error))
         return status or REFUSED
     return status
 
 
 def _open_if_special(path: str) -> int | None:
-    """A device or a pipe holds no earlier report, and its reader must see one writer only."""
+    """The reader of a device or a pipe must see one writer only."""
     if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
         return os.open(path, os.O_WRONLY)
     return None
 
 
-def _store(path: str, full: str, data: bytes) -> None:
-    """In place, so that the file keeps its links and its mode."""
-    with open(full, "a+b") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX)  # Two runs may end at the same moment.
-        except OSError:
-            pass  # The file system has no locks.
-        file.seek(0)
-        if earlier := file.read():
-            mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
-            kept = _keep(earlier, os.path.realpath(full) if os.path.islink(full) else path, mode)
-            say(f"What {path} held is now in {kept}.")
-            file.truncate(0)
+def _store(path: str, data: bytes) -> None:
+    with open(path, "wb") as file:
         file.write(data)
-
-
-def _keep(earlier: bytes, path: str, mode: int) -> str:
-    """The first free name of PATH.1, PATH.2 and so on gets it."""
-    for number in itertools.count(1):
-        kept = f"{path}.{number}"
-        try:
-            with open(os.open(kept, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                file.write(earlier)
-            break
-        except FileExistsError:
-            pass
-        except OSError as error:
-            raise PyrunError(
-                f"Cannot keep what {path} holds in {kept}: {error.strerror}.",
-                "Empty the file, or give --report another.",
-            ) from None
-    return kept
 
 
 def _result_of(error: PyrunError) -> JobResult:

@@ -308,4 +308,4 @@ class Part:
 
 
 def served_by_pmix(part: Part) -> bool:
-    return bool(part.connected and (family := family_of(part)) and family._server)
+    return bool((family := family_of(part)) and family._server)

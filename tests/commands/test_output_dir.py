@@ -213,28 +213,3 @@ def test_output_that_cannot_be_put_back_is_named(pyrun):
     go(pyrun)
     job.finished().expect(0, "is missing in rank.", "and 3 more")
     assert sorted(files(pyrun).values()) == [""] * 4 + ["hi\n"] * 16
-
-
-def test_earlier_reports_are_kept(pyrun):
-    report = "--report", "out.json", "-np", 1
-    assert pyrun.ok(report, "true").stderr == ""
-    pyrun(report, "no-such-program").expect(127, "out.json.1")
-    pyrun(report, "--stdin", 5, "true").expect(125, "out.json.2")
-    names = "out.json.1", "out.json.2", "out.json"
-    assert [status_in(pyrun.cwd / name) for name in names] == [0, 127, 125]
-
-
-def test_two_runs_at_once_both_keep_their_reports(pyrun):
-    first = pyrun.start("--report", "out.json", "-np", 1, says_and_waits("first"))
-    first.until_output("first")
-    pyrun("--report", "out.json", "-np", 1, "false").expect(1)
-    go(pyrun)
-    first.finished().expect(0, "out.json.1")
-    assert [status_in(pyrun.cwd / name) for name in ("out.json", "out.json.1")] == [0, 1]
-
-
-def test_a_report_that_is_a_link_stays_one(pyrun):
-    (pyrun.cwd / "real").write_text("earlier")
-    (pyrun.cwd / "link").symlink_to("real")
-    pyrun.ok("--report", "link", "-np", 1, "true")
-    assert (status_in(pyrun.cwd / "real"), (pyrun.cwd / "real.1").read_text()) == (0, "earlier")
