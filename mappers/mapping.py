@@ -38,6 +38,15 @@ def universe_hosts(placement: Placement) -> list[Host]:
     return merge_hosts(host for hosts in lists for host in hosts)
 
 
+def host_names(placement: Placement) -> list[str]:
+    """Every name by which the job calls a host, once, in order."""
+    lists = [placement.granted, *(app.hosts for app in placement.apps)]
+    folded = [each.names for each in lists if each] + [app.sequence or "" for app in placement.apps]
+    names = [name for text in filter(None, folded) for name in expand(text)]
+    names += (entry.host for entry in placement.rank_entries if not entry.host.startswith("+"))
+    return list(dict.fromkeys(names))
+
+
 def needs_topology(placement: Placement) -> bool:
     """Whether the nodes' offers must come with their topologies."""
     policy = placement.policy

@@ -2,7 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 from pyrun.mappers.allocations import AllocationSource
 from pyrun.mappers.hostfile import Listed, parse_host_option, read_hostfile
@@ -13,7 +15,14 @@ from pyrun.protocol.errors import UsageError
 from pyrun.protocol.hostlist import excerpt, fold, natural
 from pyrun.protocol.placement import AppPlacement, Host, HostList, Placement, RankEntry
 
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+if TYPE_CHECKING:
+    from pyrun.mappers.names import Directory
+
+
+def _directory_of(hosts: Iterable[str]) -> "Directory":
+    from pyrun.mappers.names import Directory
+
+    return Directory(hosts)
 
 
 class _Allocation:
@@ -25,29 +34,21 @@ class _Allocation:
                 f"There is no host in {self.title}.", "Ignore the scheduler with --allocation none."
             )
         self._here = environ.get("SLURMD_NODENAME") or os.uname().nodename
-        self._by_short_name: dict[str, list[str]] = {}
+        self._directory: Directory | None = None
 
     def name_for(self, name: str) -> str:
-        """The scheduler's name for a host, which may have a domain more or less; else the same."""
+        """The scheduler's name for a host that it granted; else the same."""
         if name in self.hosts:
             return name
-        if not self._by_short_name:
-            for known in self.hosts:
-                self._by_short_name.setdefault(known.partition(".")[0], []).append(known)
-        wanted = self._here if name in _LOOPBACK else name
-        alike = [
-            known
-            for known in self._by_short_name.get(wanted.partition(".")[0], ())
-            if f"{known}.".startswith(f"{wanted}.") or wanted.startswith(f"{known}.")
-        ]
-        return alike[0] if len(alike) == 1 else name
+        self._directory = self._directory or _directory_of(self.hosts)
+        return self._directory.name_for(name, self._here)
 
     def select(self, listed: Listed, origin: str, oversubscribe: bool) -> Listed:
-        renamed = merge_hosts(host.replace(name=self.name_for(host.name)) for host in listed.hosts)
-        hosts = _select(renamed, origin, self.hosts, self.title)
+        listed = _renamed(listed, self.name_for)
+        hosts = _select(listed.hosts, origin, self.hosts, self.title)
         if not oversubscribe:
             hosts = [_at_most(host, self.hosts[host.name].slots) for host in hosts]
-        return Listed(hosts, list(map(self.name_for, listed.entries)))
+        return listed.replace(hosts=hosts)
 
 
 def with_hosts(
@@ -100,6 +101,9 @@ def _named(
         in_file = read_hostfile(path)
         if listed:
             offered = {host.name: host for host in in_file.hosts}
+            if not offered.keys() >= set(listed.entries):
+                name_for = partial(_directory_of(offered).name_for, here=os.uname().nodename)
+                listed = _renamed(listed, name_for)
             listed = listed.replace(hosts=_select(listed.hosts, "-H", offered, path))
         else:
             listed, origin = in_file, path
@@ -108,6 +112,11 @@ def _named(
     if allocation:
         return allocation.select(listed, origin, oversubscribe), f"{origin} in {allocation.title}"
     return listed.replace(hosts=_with_platform_counts(listed.hosts, environ)), origin
+
+
+def _renamed(listed: Listed, name_for: Callable[[str], str]) -> Listed:
+    hosts = merge_hosts(host.replace(name=name_for(host.name)) for host in listed.hosts)
+    return Listed(hosts, list(map(name_for, listed.entries)))
 
 
 def _select(

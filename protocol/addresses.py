@@ -1,9 +1,12 @@
-"""This machine's IP addresses."""
+"""This machine's IP addresses, and what tells it from other machines."""
 
 import os
 import socket
 import struct
 
+from pyrun.protocol.membership import Machine
+
+_LOOPBACK = ("localhost", "localhost.localdomain", "::1")
 _RTM_GETADDR = 22
 _NLMSG_DONE = 3
 _NLMSG_ERROR = 2
@@ -14,19 +17,45 @@ _IFA_LABEL = 3  # The interface's name, or an alias such as eth0:1. IPv6 has non
 _SCOPE_LINK = 253  # Of no use without the peer's own name for the interface.
 
 
-def is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address == "::1"
+def is_address(name: str) -> bool:
+    return ":" in name or not name.strip("0123456789.")
+
+
+def is_loopback(name: str) -> bool:
+    return name in _LOOPBACK or (name.startswith("127.") and is_address(name))
 
 
 def is_own_address(name: str) -> bool:
-    """Only an address of this machine's can be bound."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)[0]
         with socket.socket(family, kind) as probe:
             probe.bind(address)
     except (OSError, UnicodeError):
         return False
-    return True
+    # With ip_nonlocal_bind any address can be bound, so the interfaces have the last word.
+    bound = str(address[0])
+    if is_loopback(bound) or bound in ("0.0.0.0", "::"):
+        return True
+    try:
+        return any(bound == own for _, own in own_addresses())
+    except OSError:  # A sandbox without netlink.
+        return True
+
+
+def this_machine() -> Machine:
+    name = os.uname().nodename
+    try:
+        addresses = [address for _, address in own_addresses() if not is_loopback(address)]
+    except OSError:
+        addresses = []
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb", buffering=0) as file:
+            boot = file.read().decode().strip()
+        # Containers share their kernel's boot. Mounts say nothing: a login may get its own.
+        spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "uts", "ipc", "pid")]
+    except OSError:
+        return Machine("", name, addresses)
+    return Machine(" ".join([name, boot, *spaces]), name, addresses)
 
 
 def own_addresses() -> list[tuple[str, str]]:

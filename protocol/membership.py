@@ -17,6 +17,14 @@ def split(hosts: Sequence[T], fanout: int) -> list[Sequence[T]]:
     return [hosts[len(hosts) * run // runs : len(hosts) * (run + 1) // runs] for run in range(runs)]
 
 
+class Machine(Record):
+    """What a daemon runs on, whatever the user called it."""
+
+    identity: str = ""  # Equal for the daemons of one machine; empty if it cannot be told.
+    hostname: str = ""
+    addresses: list[str] = []
+
+
 class NodeInfo(Record):
     name: str
     cores: int
@@ -24,6 +32,7 @@ class NodeInfo(Record):
     address: str  # Where other nodes reach it.
     pid: int
     slots: int | None = None  # If the daemon was started with a count of its own.
+    machine: Machine = Machine()
 
 
 class StartFailure(Record):
