@@ -5,6 +5,7 @@ import os
 from pyrun.launcher import map_view
 from pyrun.launcher.invocation import DisplayOptions
 from pyrun.launcher.messages import STDERR, STDOUT, write_stream
+from pyrun.mappers.gpus import node_gpus
 from pyrun.mappers.mapping import dry_run_nodes, host_names, map_job, universe_hosts
 from pyrun.mappers.names import Directory, renamed
 from pyrun.orted.head.this_host import is_this_host
@@ -29,8 +30,12 @@ def show_mapped(mapped: Mapped, display: DisplayOptions) -> None:
     placement = mapped.placement
     kinds = mapped.topologies.kinds if isinstance(mapped.topologies, Topologies) else []
     topologies = {host: topology for topology, hosts in kinds for host in hosts}
-    if placement.topology:
-        topologies = dict.fromkeys(mapped.map.hosts, placement.topology)
+    if described := placement.topology:
+        topologies = dict.fromkeys(mapped.map.hosts, described)
+        for reported, hosts in kinds:
+            topologies |= dict.fromkeys(
+                hosts, described.replace(gpus=node_gpus(described, reported))
+            )
     _show(mapped.map, topologies, placement, display)
 
 

@@ -3,6 +3,7 @@
 from pyrun.mappers.dealing import Pace, deal, fill
 from pyrun.mappers.hosts import brief
 from pyrun.mappers.mapper import AppRequest, Counts, Mapper, RankOrder
+from pyrun.mappers.refusals import narrowed
 from pyrun.mappers.slots import Room
 from pyrun.protocol.errors import MappingError
 from pyrun.protocol.hostlist import expand, natural
@@ -70,6 +71,8 @@ class PerResource(Mapper):
             wanted = min(pattern, left, room.idle_limit)
             # Other jobs must not change the pattern: a node that is too busy for it is left out.
             busy = room.node.offer.used_slots and room.limit < wanted
+            if app.placement.wants_gpus and not app.placement.gpus_per_rank:
+                busy = busy or len(room.node.free_gpus) < room.node.gpus
             counts.append(0 if busy else min(wanted, room.limit))
             left -= counts[-1]
         return Counts(counts)
@@ -80,7 +83,8 @@ class PerResource(Mapper):
             return min(MAX_RANKS + 1, policy.per_object * _objects(room))
         if policy.per_device == "gpu" and not node.gpus:
             raise MappingError(
-                f"One rank for each GPU was asked for, but {room.name} shows none.",
+                f"One rank for each GPU was asked for, but {room.name} shows none."
+                f"{narrowed([room])}",
                 "Give --nproc-per-node a number, or check CUDA_VISIBLE_DEVICES.",
             )
         if policy.per_device == "cpu" or not node.gpus:

@@ -203,11 +203,13 @@ def _outcomes(
     outcomes = []
     for node in used:
         node.history += (0,) * (len(orders) - len(node.history))
-        gpus = (id(node.topology), node.offer.used_gpus) if placement.gpus_per_rank else None
+        gpus = None
+        if placement.wants_gpus:
+            gpus = id(node.offer.topology), tuple(node.allowed_gpus), node.offer.used_gpus
         kind = node if pinned else (node.hardware, node.history, gpus)
         if kind not in known:
             bindings, turns = _bind_and_rank(node, rules, pinned.get(node))
-            known[kind] = _layout(node, bindings, placement.gpus_per_rank), turns
+            known[kind] = _layout(node, bindings, placement), turns
         outcomes.append(known[kind])
     return outcomes
 
@@ -231,17 +233,24 @@ def _bind_and_rank(
     return bindings if any(bindings) else [], turns
 
 
-def _layout(node: Node, bindings: list[int], gpus_per_rank: int) -> Layout:
-    count = sum(node.history)
+def _layout(node: Node, bindings: list[int], placement: Placement) -> Layout:
+    count, gpus_per_rank = sum(node.history), placement.gpus_per_rank
+    # With a rank for each GPU, all ranks see them all, and each picks its own.
+    shared = fold_numbers(node.allowed_gpus) if placement.wants_gpus and not gpus_per_rank else ""
     if not (bindings or gpus_per_rank):
-        return Layout(count)
+        return Layout(count, shared_gpus=shared)
     masks = node.hardware.masks if node.hardware else masks_of(_topology_of(node))
     cpus = {binding: masks.cpus(binding) for binding in set(bindings)}
     texts = {binding: fold_numbers(each) for binding, each in cpus.items()}
     gpus = []
     if gpus_per_rank:
-        gpus = assign_gpus(masks, bindings or [0] * count, gpus_per_rank, node.offer.used_gpus)
+        each_rank = bindings or [0] * count
+        gpus = assign_gpus(masks, node.devices, node.free_gpus, each_rank, gpus_per_rank)
     taken = fold_numbers(sorted({cpu for each in cpus.values() for cpu in each}))
     return Layout(
-        count, tuple(map(texts.__getitem__, bindings)), tuple(map(fold_numbers, gpus)), taken
+        count,
+        tuple(map(texts.__getitem__, bindings)),
+        tuple(map(fold_numbers, gpus)),
+        taken,
+        shared,
     )

@@ -7,7 +7,7 @@ from itertools import islice
 from math import prod
 from typing import Any
 
-from pyrun.mappers.sysfs import is_compute_gpu, is_ours
+from pyrun.mappers.sysfs import identify, is_compute_gpu, is_ours
 from pyrun.mappers.textfile import read_text
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.hostlist import excerpt
@@ -104,8 +104,11 @@ def _convert(machine: Any, allowed: Collection[int] | None) -> Topology:
     if not levels["hwthread"]:
         raise ValueError("a topology without CPUs")
     devices = _gpus(machine, of_this_machine=allowed is not None)
-    gpus = (Gpu(str(index), cpus_of(_attached_to(each))) for index, each in enumerate(devices))
-    return Topology(gpus=tuple(gpus), **levels)
+    gpus = []
+    for index, (address, device) in enumerate(devices):
+        gpu = Gpu(str(index), cpus_of(_attached_to(device)), aliases=_uuids(device))
+        gpus.append(identify(gpu, device.attr.vendor_id, None if allowed is None else address))
+    return Topology(gpus=tuple(gpus), gpus_listed=False, **levels)
 
 
 def _with_own_cpus(numa: Objects) -> Objects:
@@ -118,7 +121,7 @@ def _with_own_cpus(numa: Objects) -> Objects:
     return tuple(cpus for cpus in dict.fromkeys(numa) if cpus in own)
 
 
-def _gpus(machine: Any, of_this_machine: bool) -> list[Any]:
+def _gpus(machine: Any, of_this_machine: bool) -> list[tuple[str, Any]]:
     """In the order of their PCI addresses, as nvidia-smi and rocm-smi number them."""
     found = {}
     for device in machine.iter_pci_devices():
@@ -129,7 +132,14 @@ def _gpus(machine: Any, of_this_machine: bool) -> list[Any]:
         is_gpu = named or is_compute_gpu(pci.vendor_id, pci.class_id)
         if is_gpu and (not of_this_machine or is_ours(pci.vendor_id, address)):
             found[address] = device
-    return [found[address] for address in sorted(found)]
+    return sorted(found.items())
+
+
+def _uuids(device: Any) -> tuple[str, ...]:
+    """Those that lstopo had from the vendor's library."""
+    infos = [child.info for child in device.iter_io_children()]
+    found = (info[key] for info in infos for key in ("NVIDIAUUID", "AMDUUID") if key in info)
+    return tuple(f"GPU-{uuid.removeprefix('GPU-')}" for uuid in found)
 
 
 def _attached_to(device: Any) -> Any:

@@ -1,14 +1,17 @@
 """What this machine has, within the CPUs that we are allowed; or what a description says."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.hostlist import expand_numbers
 from pyrun.protocol.topology import Gpu, Topology
 
-# The first that is set counts.
-VISIBLE_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+CUDA_LIST = "CUDA_VISIBLE_DEVICES"
+ROCR_LIST = "ROCR_VISIBLE_DEVICES"
+HIP_LIST = "HIP_VISIBLE_DEVICES"
+GPU_LISTS = (CUDA_LIST, ROCR_LIST, HIP_LIST)
+_SCHEDULERS_JOB = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "FLUX_JOB_ID")
 
 
 def count_cpus() -> tuple[int, int]:
@@ -45,18 +48,80 @@ def read_topology(source: str | None = None, environ: Mapping[str, str] = os.env
     else:
         allowed = os.sched_getaffinity(0)
         topology = hwloc.read_machine(allowed) if source is None else hwloc.read_source(source)
-    return topology.replace(gpus=_visible(topology.gpus, environ))
+    return with_listed_gpus(topology, environ)
 
 
-def _visible(gpus: tuple[Gpu, ...], environ: Mapping[str, str]) -> tuple[Gpu, ...]:
+def with_listed_gpus(topology: Topology, environ: Mapping[str, str]) -> Topology:
     """An inherited list is believed, even of devices that the topology does not show."""
-    variable = next((name for name in VISIBLE_GPU_VARIABLES if name in environ), None)
-    if variable is None:
-        return gpus
-    known = {gpu.name: gpu for gpu in gpus}
-    visible = []
-    for name in map(str.strip, environ[variable].split(",")):
-        if not (name.isdigit() or name.startswith(("GPU-", "MIG-"))):
+    names = listed_gpus(environ, topology.gpus)
+    if names is None:
+        return topology
+    visible: dict[int | str, Gpu] = {}
+    for name in names:
+        index = find_gpu(topology.gpus, name)
+        if index in visible:
+            break  # By number and by UUID: the list is wrong from here on.
+        if index is None:
+            visible[name] = Gpu(name, amd=any(gpu.amd for gpu in topology.gpus))
+        else:
+            gpu = topology.gpus[index]
+            others = tuple(each for each in (gpu.name, *gpu.aliases) if each != name)
+            visible[index] = gpu.replace(name=name, aliases=others)
+    return topology.replace(gpus=tuple(visible.values()), gpus_listed=True)
+
+
+def find_gpu(gpus: Sequence[Gpu], name: str) -> int | None:
+    """The index of the one device that a list's entry selects. A UUID may be cut short."""
+
+    def fits(known: str) -> bool:
+        return known == name or (not name.isdecimal() and known.startswith(name))
+
+    found = [index for index, gpu in enumerate(gpus) if any(map(fits, (gpu.name, *gpu.aliases)))]
+    return found[0] if len(found) == 1 else None
+
+
+def gpu_lists(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: environ[name] for name in GPU_LISTS if name in environ}
+
+
+def gpu_entries(text: str) -> list[str]:
+    entries = []
+    for entry in map(str.strip, text.split(",")):
+        if entry.isascii() and entry.isdecimal():
+            entries.append(entry.lstrip("0") or "0")
+        elif entry.startswith(("GPU-", "MIG-")):
+            entries.append(entry)
+        else:
             break  # As in CUDA, an entry such as -1 ends the list.
-        visible.append(known.get(name, Gpu(name)))
-    return tuple(dict.fromkeys(visible))
+    return list(dict.fromkeys(entries))
+
+
+def listed_gpus(environ: Mapping[str, str], gpus: Sequence[Gpu]) -> list[str] | None:
+    """The entries that the variables leave a program of these GPUs' vendor; None is all."""
+    cuda, rocr, hip = (gpu_entries(environ[n]) if n in environ else None for n in GPU_LISTS)
+    if cuda is not None and not any(gpu.amd for gpu in gpus):
+        return cuda
+    # ROCm filters twice: HIP's list, or else CUDA's, counts within what ROCR's has left.
+    inner = cuda if hip is None else hip
+    if rocr is None or inner is None or inner == rocr:  # Slurm may give both the same list.
+        return inner if rocr is None else rocr
+    by_place = {str(place): entry for place, entry in enumerate(rocr)}
+    return [by_place.get(each, each) for each in inner if each in by_place or not each.isdecimal()]
+
+
+def is_scheduled(environ: Mapping[str, str]) -> bool:
+    return any(name in environ for name in _SCHEDULERS_JOB)
+
+
+def ungranted_gpu_lists(environ: Mapping[str, str]) -> dict[str, str]:
+    """The lists that are the user's own, and not just the GPUs that Slurm gave this node."""
+    granted = environ.get("SLURM_JOB_GPUS", "")
+
+    def is_grant(entries: list[str]) -> bool:
+        if "SLURM_STEP_GPUS" in environ:  # A task of a step may be given any part of them.
+            return bool(entries)
+        # Only the count tells: where a cgroup hides the others, they are numbered from 0.
+        return bool(granted) and len(entries) == granted.count(",") + 1
+
+    lists = gpu_lists(environ).items()
+    return {name: text for name, text in lists if not is_grant(gpu_entries(text))}

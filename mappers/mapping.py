@@ -50,9 +50,11 @@ def host_names(placement: Placement) -> list[str]:
 def needs_topology(placement: Placement) -> bool:
     """Whether the nodes' offers must come with their topologies."""
     policy = placement.policy
+    if placement.wants_gpus:  # Even if they are described: each daemon may have a list of its own.
+        return True
     if placement.topology:
         return False
-    if placement.drawn or placement.gpus_per_rank or policy.per_device in ("gpu", "auto"):
+    if placement.drawn:
         return True
     if policy in _PLAIN_POLICIES:
         return False
@@ -140,9 +142,12 @@ def dry_run_nodes(placement: Placement) -> list[NodeOffer]:
     """Offers for a map without daemons: every host is like this machine, or like --topology."""
     import os
 
-    from pyrun.mappers.machine import read_topology
+    from pyrun.mappers.machine import read_topology, with_listed_gpus
 
-    topology = placement.topology or read_topology()
+    lists = placement.gpu_lists
+    topology = placement.topology or read_topology(environ={})
+    topology = with_listed_gpus(topology, lists.here if lists else {})
     names = [host.name for host in universe_hosts(placement)] or [os.uname().nodename]
     cores, threads = len(topology.core), len(topology.hwthread)
-    return [NodeOffer(name, cores, threads, None, topology, 0, (), ()) for name in names]
+    host = lists.host if lists else ""
+    return [NodeOffer(name, cores, threads, None, topology, 0, (), (), host, ()) for name in names]

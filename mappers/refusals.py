@@ -22,15 +22,24 @@ def does_not_fit(app: AppRequest, count: int, rooms: list[Room], placed: int) ->
         return _too_few_slots(app, asked, f"{left} on {hosts}", min(slots, count), placed, fewer)
     per_rank = placement.gpus_per_rank
     if per_rank and any(room.limit == room.gpu_limit(per_rank) < room.slot_limit for room in rooms):
-        gpus = sum(room.node.gpus - len(room.node.offer.used_gpus) for room in rooms)
+        gpus = sum(len(room.node.free_gpus) for room in rooms)
         return MappingError(
             f"{asked} with {counted(per_rank, 'GPU')} each, but there is room for {placed:,}"
-            f"{left} on {hosts}, with {counted(gpus, 'GPU')} in all.",
+            f"{left} on {hosts}, with {counted(gpus, 'GPU')} in all.{narrowed(rooms)}",
             f"{fewer}, lower --gpus-per-rank, or add hosts."
             if gpus
             else "Leave out --gpus-per-rank, or list the devices in CUDA_VISIBLE_DEVICES.",
         )
     return _too_few_cpus(app, asked, rooms, f"{placed:,}{left} on {hosts}", fewer)
+
+
+def narrowed(rooms: list[Room]) -> str:
+    """A further sentence, if the caller's list of GPUs leaves out some of a node's."""
+    for room in rooms:
+        if room.node.gpus < len(room.node.devices):
+            names = ",".join(gpu.name for gpu in room.node.devices)
+            return f" Of the GPUs {names} of {room.name}, your own list has {room.node.gpus}."
+    return ""
 
 
 def _too_few_slots(

@@ -10,9 +10,9 @@ from pyrun.mappers.allocations import ALLOCATIONS, AllocationSource
 from pyrun.mappers.options import AppPlacementOptions, PlacementOptions
 from pyrun.mappers.variables import HOSTFILE_VARIABLES, POLICY_VARIABLES
 from pyrun.protocol.errors import LimitError, UsageError
-from pyrun.protocol.placement import MAX_RANKS, AppPlacement, Placement, Policy
+from pyrun.protocol.placement import MAX_RANKS, AppPlacement, GpuLists, Placement, Policy
 
-__all__ = ["AppPlacementOptions", "PlacementOptions", "read_placement"]
+__all__ = ["AppPlacementOptions", "PlacementOptions", "read_placement", "with_gpu_lists"]
 
 _NO_OPTIONS = PlacementOptions()
 
@@ -45,7 +45,7 @@ def read_placement(
     if options.topology is not None:
         from pyrun.mappers.machine import read_topology
 
-        placement = placement.replace(topology=read_topology(os.fspath(options.topology), environ))
+        placement = placement.replace(topology=read_topology(os.fspath(options.topology), {}))
     source = None if in_universe else _allocation_source(options.allocation, environ)
     named = any(app.hosts is not None or app.hostfile is not None for app in apps)
     default = None if named or in_universe or file else _default_hostfile(environ)
@@ -56,6 +56,25 @@ def read_placement(
 
         return with_hosts(placement, apps, file, source, environ)
     return placement
+
+
+def with_gpu_lists(
+    placement: Placement, environ: Mapping[str, str], by_app: Sequence[Mapping[str, str]]
+) -> Placement:
+    """With the GPUs that the caller chose, in its own variables or in those that apps are given."""
+    if not placement.wants_gpus:
+        return placement
+    from pyrun.mappers.machine import gpu_lists, is_scheduled, ungranted_gpu_lists
+
+    given, *others = map(gpu_lists, by_app)
+    if any(other != given for other in others):
+        raise UsageError(
+            "The programs are given different lists of GPUs, but pyrun is to share out the GPUs.",
+            "Give all programs the same list, or leave out --gpus-per-rank and -N gpu.",
+        )
+    elsewhere = ungranted_gpu_lists(environ) | given if is_scheduled(environ) else None
+    lists = GpuLists(os.uname().nodename, gpu_lists(environ) | given, elsewhere)
+    return placement.replace(gpu_lists=lists)
 
 
 def _allocation_source(forced: str | None, environ: Mapping[str, str]) -> AllocationSource | None:

@@ -6,6 +6,7 @@ passed: the slots if somebody stated them, and otherwise only what CPUs and GPUs
 
 from collections.abc import Sequence
 
+from pyrun.mappers.gpus import allowed_gpus, node_gpus
 from pyrun.mappers.hardware import Hardware, History
 from pyrun.mappers.hosts import brief
 from pyrun.protocol.errors import MappingError
@@ -18,7 +19,17 @@ UNLIMITED = MAX_RANKS
 class Node:
     """A node of the job being mapped. `slots` and `limit` are for all of its apps together."""
 
-    __slots__ = ("cpus", "hardware", "history", "limit", "offer", "slots", "topology")
+    __slots__ = (
+        "allowed_gpus",
+        "cpus",
+        "devices",
+        "hardware",
+        "history",
+        "limit",
+        "offer",
+        "slots",
+        "topology",
+    )
 
     def __init__(self, offer: NodeOffer, placement: Placement) -> None:
         self.offer = offer
@@ -30,10 +41,16 @@ class Node:
         self.slots = self.limit = 0
         self.hardware: Hardware | None = None
         self.history: History = ()
+        self.devices = node_gpus(placement.topology, offer.topology)
+        self.allowed_gpus = allowed_gpus(placement, offer, self.devices)
 
     @property
     def gpus(self) -> int:
-        return len(self.topology.gpus) if self.topology else 0
+        return len(self.allowed_gpus)
+
+    @property
+    def free_gpus(self) -> tuple[int, ...]:
+        return tuple(index for index in self.allowed_gpus if index not in self.offer.used_gpus)
 
 
 class Room:
@@ -81,8 +98,7 @@ class Room:
         self.slots = max(0, min(slots, limit))
 
     def gpu_limit(self, gpus_per_rank: int) -> int:
-        free = self.node.gpus - len(self.node.offer.used_gpus)
-        return max(0, free // gpus_per_rank - sum(self.node.history))
+        return max(0, len(self.node.free_gpus) // gpus_per_rank - sum(self.node.history))
 
 
 def rooms_by_app(placement: Placement, offers: Sequence[NodeOffer]) -> list[list[Room]]:

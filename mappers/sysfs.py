@@ -25,6 +25,18 @@ def is_ours(vendor: int, address: str, root: str = "") -> bool:
     return bool(minor) and os.access(f"{root}/dev/nvidia{minor[0]}", os.R_OK | os.W_OK)
 
 
+def identify(gpu: Gpu, vendor: int, address: str | None, root: str = "") -> Gpu:
+    """With its vendor and, given its PCI address on this machine, its UUID."""
+    uuids = []
+    if address and vendor == _AMD:
+        serial = _read(f"{root}/sys/bus/pci/devices/{address}/unique_id")
+        uuids = [f"GPU-{serial}"] if serial else []
+    elif address:
+        told = _read(f"{root}/proc/driver/nvidia/gpus/{address}/information")
+        uuids = told.partition("GPU UUID:")[2].split()[:1]
+    return gpu.replace(amd=vendor == _AMD, aliases=tuple(uuids) or gpu.aliases)
+
+
 def read_machine(allowed: Collection[int], root: str = "") -> Topology:
     groups: dict[str, set[_Group]] = {level: set() for level in LEVELS}
     for cpu in allowed:
@@ -45,7 +57,7 @@ def read_machine(allowed: Collection[int], root: str = "") -> Topology:
         level: tuple(tuple(sorted(group)) for group in sorted(each, key=lambda g: paths[min(g)]))
         for level, each in groups.items()
     }
-    return Topology(gpus=_gpus(root, allowed), **levels)
+    return Topology(gpus=_gpus(root, allowed), gpus_listed=False, **levels)
 
 
 def _groups_of(cpu: int, folder: str) -> dict[str, _Group]:
@@ -70,7 +82,7 @@ def _gpus(root: str, allowed: Collection[int]) -> tuple[Gpu, ...]:
         vendor, kind = (int(_read(f"{folder}/{name}/{f}") or "0", 16) for f in ("vendor", "class"))
         if is_compute_gpu(vendor, kind >> 8) and is_ours(vendor, name, root):
             near = _cpus(f"{folder}/{name}/local_cpulist").intersection(allowed)
-            gpus.append(Gpu(str(len(gpus)), tuple(sorted(near))))
+            gpus.append(identify(Gpu(str(len(gpus)), tuple(sorted(near))), vendor, name, root))
     return tuple(gpus)
 
 

@@ -28,6 +28,7 @@ class Layout(Record):
     cpus: tuple[str, ...] = ()  # Empty if they are not bound.
     gpus: tuple[str, ...] = ()
     taken: str = ""  # The hardware threads that they use up.
+    shared_gpus: str = ""  # Held by all of them together, if each has none of its own.
 
 
 # How many rounds, and the legs of each round, three numbers a leg: from this node on, so many
@@ -107,7 +108,8 @@ class JobMap(Record):
         return tuple(expand_numbers(self.layout_of(host).taken))
 
     def gpus_taken(self, host: str) -> tuple[int, ...]:
-        return tuple(sorted(expand_numbers(",".join(self.layout_of(host).gpus))))
+        layout = self.layout_of(host)
+        return tuple(sorted(expand_numbers(",".join(layout.gpus) or layout.shared_gpus)))
 
     def _seat(self, rank: int, layout: Layout, local: int) -> Seat:
         cpus = tuple(expand_numbers(layout.cpus[local])) if layout.cpus else None

@@ -76,6 +76,15 @@ class Policy(Record):
     mapper: str | None = None  # The component that the user forced.
 
 
+class GpuLists(Record):
+    """The caller's CUDA_VISIBLE_DEVICES and its kin."""
+
+    host: str
+    here: dict[str, str]
+    # For other hosts, if a scheduler grants each its own GPUs: the lists that the user set.
+    elsewhere: dict[str, str] | None = None
+
+
 class Placement(Record):
     apps: list[AppPlacement] = [AppPlacement()]
     granted: HostList | None = None  # The allocation, or the part of it that the apps name.
@@ -86,6 +95,11 @@ class Placement(Record):
     gpus_per_rank: int = 0
     topology: Topology | None = None  # Take every node to be like this, whatever it reports.
     drawn: bool = False  # The map will be drawn, so even an unbound job needs the topologies.
+    gpu_lists: GpuLists | None = None
+
+    @property
+    def wants_gpus(self) -> bool:
+        return bool(self.gpus_per_rank) or self.policy.per_device in ("gpu", "auto")
 
 
 class NodeOffer(Record):
@@ -98,4 +112,6 @@ class NodeOffer(Record):
     topology: Topology | None = None
     used_slots: int = 0
     used_cpus: tuple[int, ...] = ()  # OS indexes.
-    used_gpus: tuple[int, ...] = ()
+    used_gpus: tuple[int, ...] = ()  # Indexes into the topology's.
+    hostname: str = ""
+    gpu_aliases: tuple[tuple[str, ...], ...] = ()  # Apart, so that like nodes share a topology.

@@ -16,6 +16,8 @@ Objects = tuple[tuple[int, ...], ...]
 class Gpu(Record):
     name: str  # What selects it in CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES.
     cpus: tuple[int, ...] = ()  # The hardware threads nearest to it; empty if unknown.
+    amd: bool = False
+    aliases: tuple[str, ...] = ()  # What else selects it: its UUID, or its number.
 
 
 class Topology(Record):
@@ -29,6 +31,7 @@ class Topology(Record):
     core: Objects
     hwthread: Objects
     gpus: tuple[Gpu, ...] = ()  # The visible devices: a seat's `gpus` are indexes into this.
+    gpus_listed: bool = False  # They are those that a variable lists, not all that there are.
 
     def objects(self, level: str) -> Objects:
         objects: Objects = getattr(self, level)

@@ -1,8 +1,8 @@
 """The head's list of the universe's nodes, kept in step with the queue's.
 
-A machine is one node, however many names it was given. Those of the head's own host are mostly known
-before any daemon starts. The others show when two daemons report the same machine: the second then
-gets no ranks, and only relays for the daemons below it.
+A machine is one node, however many names it was given. Those of the head's own host are mostly
+known before any daemon starts. The others show when two daemons report the same machine: the second
+then gets no ranks, and only relays for the daemons below it.
 """
 
 import asyncio
@@ -66,9 +66,8 @@ class Nodes:
         for node in nodes:
             stated = self._hosts[node.name].slots if node.name in self._hosts else node.slots
             # A single job's placement has the slots already, and may have them for each app.
-            offer = NodeOffer(
-                node.name, node.cores, node.threads, stated if self._resident else None
-            )
+            limit, hostname = stated if self._resident else None, node.machine.hostname
+            offer = NodeOffer(node.name, node.cores, node.threads, limit, hostname=hostname)
             self._head.queue.add_node(offer, node.cores if stated is None else stated)
             self.up[node.name] = node
             self.unsurveyed.add(node.name)
@@ -214,7 +213,8 @@ class Nodes:
                 return
             for topology, names in found.kinds:
                 for name in self.unsurveyed.intersection(names, head.queue.ledger.nodes):
-                    head.queue.update_node(name, topology=topology)
+                    aliases = found.gpu_aliases.get(name, ())
+                    head.queue.update_node(name, topology=topology, gpu_aliases=aliases)
                 self.unsurveyed.difference_update(names)
             then()
 

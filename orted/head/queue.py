@@ -37,12 +37,21 @@ class Ledger:
         for host in hosts:
             node, layout = self.nodes[host], job_map.layout_of(host)
             cpus, gpus = node.used_cpus, node.used_gpus
-            if layout.taken or layout.gpus:
+            if layout.taken or layout.gpus or layout.shared_gpus:
                 cpus = tuple(sorted(change(set(cpus), job_map.cpus_taken(host))))
                 gpus = tuple(sorted(change(set(gpus), job_map.gpus_taken(host))))
             used = node.used_slots + sign * layout.count
             after = self.nodes[host] = NodeOffer(
-                host, node.cores, node.threads, node.slots, node.topology, used, cpus, gpus
+                host,
+                node.cores,
+                node.threads,
+                node.slots,
+                node.topology,
+                used,
+                cpus,
+                gpus,
+                node.hostname,
+                node.gpu_aliases,
             )
             self.free += room(after) - room(node)
 

@@ -2,48 +2,62 @@
 
 from collections.abc import Mapping
 
-from pyrun.protocol.errors import MappingError
+from pyrun.mappers.machine import (
+    CUDA_LIST,
+    GPU_LISTS,
+    HIP_LIST,
+    ROCR_LIST,
+    gpu_entries,
+    gpu_lists,
+    is_scheduled,
+    ungranted_gpu_lists,
+)
 
-_GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+_ORDER = "CUDA_DEVICE_ORDER"
 
 
 def for_node(
-    callers: Mapping[str, str], daemons: Mapping[str, str], callers_host: bool
+    env: Mapping[str, str], callers: Mapping[str, str], daemons: Mapping[str, str], own_host: bool
 ) -> dict[str, str]:
-    """The lists that replace the caller's, for all of a job's ranks on this node."""
-    # A scheduler grants each node its own GPUs, but a user's choice holds for all nodes.
-    return {} if callers_host else {name: daemons[name] for name in _GPU_LISTS if name in daemons}
+    """`env` with the lists for all of a job's ranks on this node, which may be the caller's own."""
+    lists = gpu_lists(callers) or gpu_lists(daemons)
+    if not own_host and is_scheduled(callers):
+        # A scheduler grants each node its own GPUs, and a user's choice holds within them.
+        lists = gpu_lists(daemons)
+        for name, text in ungranted_gpu_lists(callers).items():
+            chosen, granted = gpu_entries(text), gpu_entries(lists.get(name, text))
+            both = ",".join(entry for entry in chosen if entry in granted)
+            lists[name] = both or (lists[name] if chosen else text)
+    return {name: value for name, value in env.items() if name not in GPU_LISTS} | lists
 
 
 def for_rank(
     indexes: tuple[int, ...], daemons: Mapping[str, str], base: Mapping[str, str]
 ) -> dict[str, str]:
-    """The lists that show a rank only the GPUs that the map gives it."""
-    # The map was made from what the daemon sees, so its lists come first.
-    lists = daemons if any(name in daemons for name in _GPU_LISTS) else base
-    cuda = _pick(indexes, lists, "CUDA_VISIBLE_DEVICES")
+    """The lists that show a rank only the GPUs that the map gives it.
+
+    The indexes count the daemon's devices, whatever the caller listed: so they are booked.
+    """
+    cuda = _pick(indexes, daemons, CUDA_LIST)
     # ROCm filters twice: HIP's list, or else CUDA's, counts within what ROCR's has left.
-    hip = _pick(indexes, lists, "HIP_VISIBLE_DEVICES") if "HIP_VISIBLE_DEVICES" in lists else cuda
+    hip = _pick(indexes, daemons, HIP_LIST) if HIP_LIST in daemons else cuda
     within_rocr = tuple(map(int, hip)) if "".join(hip).isdecimal() else indexes
-    if lists.get("ROCR_VISIBLE_DEVICES") == lists.get("CUDA_VISIBLE_DEVICES", ""):
+    if daemons.get(ROCR_LIST) == daemons.get(HIP_LIST, daemons.get(CUDA_LIST)):
         within_rocr = indexes  # Slurm, unless told the vendor, gives both the same list.
     env = {
-        "CUDA_VISIBLE_DEVICES": ",".join(cuda),
-        "ROCR_VISIBLE_DEVICES": ",".join(_pick(within_rocr, lists, "ROCR_VISIBLE_DEVICES")),
-        "HIP_VISIBLE_DEVICES": ",".join(map(str, range(len(indexes)))),
+        CUDA_LIST: ",".join(cuda),
+        ROCR_LIST: ",".join(_pick(within_rocr, daemons, ROCR_LIST)),
+        HIP_LIST: ",".join(map(str, range(len(indexes)))),
     }
-    if "CUDA_VISIBLE_DEVICES" not in lists and "CUDA_DEVICE_ORDER" not in base:
-        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As the topology counts; CUDA's is by speed.
+    # A number must mean one device to all jobs. The topology counts by bus, and CUDA by speed.
+    if CUDA_LIST not in daemons:
+        env[_ORDER] = "PCI_BUS_ID"
+    elif _ORDER in daemons or _ORDER in base:
+        env[_ORDER] = daemons.get(_ORDER, "FASTEST_FIRST")
     return env
 
 
 def _pick(indexes: tuple[int, ...], lists: Mapping[str, str], name: str) -> list[str]:
-    if not lists.get(name):
-        return list(map(str, indexes))
-    devices = [device.strip() for device in lists[name].split(",")]
-    if max(indexes) >= len(devices):
-        raise MappingError(
-            f"The job needs {max(indexes) + 1} GPUs on a node, but {name} lists {len(devices)}.",
-            f"List more in {name}, or ask for fewer with --gpus-per-rank.",
-        )
-    return [devices[index] for index in indexes]
+    """A list that is too short is the other vendor's, and the map was not made from it."""
+    devices = gpu_entries(lists.get(name, ""))
+    return [devices[index] if max(indexes) < len(devices) else str(index) for index in indexes]

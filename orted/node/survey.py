@@ -24,10 +24,14 @@ def install(daemon: Daemon) -> None:
     async def survey(_request: Survey, _call: Incoming) -> Topologies:
         below = asyncio.gather(*(of_child(child.name) for child in daemon.children.all))
         await asyncio.sleep(0)  # Let the children begin before we read our own.
-        kinds: dict[Topology, list[str]] = {own(): [daemon.name]}
+        gpus = own().gpus
+        alike = own().replace(gpus=tuple(gpu.replace(aliases=()) for gpu in gpus))
+        kinds: dict[Topology, list[str]] = {alike: [daemon.name]}
+        aliases = {daemon.name: tuple(gpu.aliases for gpu in gpus)} if gpus else {}
         for answer in await below:
+            aliases |= answer.gpu_aliases
             for topology, names in answer.kinds:
                 kinds.setdefault(topology, []).extend(names)
-        return Topologies(list(kinds.items()))
+        return Topologies(list(kinds.items()), aliases)
 
     daemon.exchange.handle(Survey, survey)

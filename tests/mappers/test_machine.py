@@ -77,10 +77,14 @@ def test_a_container_counts_only_the_gpus_that_it_can_open(tmp_path):
     for minor in (0, 3):
         folder = tmp_path / f"proc/driver/nvidia/gpus/0000:0{minor}:00.0"
         folder.mkdir(parents=True)
-        (folder / "information").write_text(f"Model: \t\t A100\nDevice Minor: \t {minor}\n")
+        (folder / "information").write_text(
+            f"Model: \t\t A100\nGPU UUID: \t GPU-{minor}f\nDevice Minor: \t {minor}\n"
+        )
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/nvidia3").touch()
-    assert sysfs.read_machine(range(4), str(tmp_path)).gpus == (Gpu("0", (0, 1)),)
+    assert sysfs.read_machine(range(4), str(tmp_path)).gpus == (
+        Gpu("0", (0, 1), aliases=("GPU-3f",)),
+    )
 
 
 def test_a_description_without_pyhwloc_says_what_is_missing(monkeypatch):

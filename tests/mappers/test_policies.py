@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyrun.mappers.machine import read_topology
-from pyrun.mappers.mapping import needs_topology
+from pyrun.mappers.mapping import dry_run_nodes, needs_topology
 from pyrun.mappers.rankfile import parse_rankfile
 from pyrun.mappers.request import AppPlacementOptions, PlacementOptions, read_placement
 from pyrun.protocol.errors import LimitError, MappingError, PyrunError, UsageError
@@ -162,7 +162,7 @@ def test_a_bad_line_of_a_rank_file_is_named(line, cause, tmp_path, monkeypatch):
 
 def devices(line, env=None):
     request = placement(f"--topology {GPUS} {line}", env)
-    gpus = request.topology.gpus
+    gpus = dry_run_nodes(request)[0].topology.gpus
     return [",".join(gpus[i].name for i in seat.gpus) for seat in seats(dry_run_map(request))]
 
 

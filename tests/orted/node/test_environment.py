@@ -1,7 +1,6 @@
 import pytest
 
 from pyrun.orted.node.environment import NodeContext, app_environment, rank_environment
-from pyrun.protocol.errors import MappingError
 from pyrun.protocol.job import App
 from pyrun.protocol.jobmap import Layout
 from support.launches import launch_of, map_of
@@ -100,14 +99,42 @@ def test_ranks_yield_only_on_a_crowded_node(others, expected):
         ({"CUDA_VISIBLE_DEVICES": "4,5,6,7", "ROCR_VISIBLE_DEVICES": "4,5,6,7"}, "6,7", "6,7"),
     ],
 )
-def test_gpus_index_into_an_inherited_list(inherited, cuda, rocr):
-    env = last_rank_on(job_map=map_of([0, 1], Layout(1, gpus=("2-3",))), env=inherited)
+def test_gpus_index_into_the_daemons_list_whatever_the_callers(inherited, cuda, rocr):
+    job_map, callers = map_of([0, 1], Layout(1, gpus=("2-3",))), {"CUDA_VISIBLE_DEVICES": "3,2,1,0"}
+    env = last_rank_on(NODE.replace(environ=inherited), job_map, env=callers)
     lists = [env[f"{vendor}_VISIBLE_DEVICES"] for vendor in ("CUDA", "ROCR", "HIP")]
     assert lists == [cuda, rocr, "0,1"]
 
 
-def test_too_short_a_list_of_gpus_is_refused():
-    with pytest.raises(MappingError, match="CUDA_VISIBLE_DEVICES lists 1"):
-        last_rank_on(
-            job_map=map_of([0, 1], Layout(1, gpus=("1",))), env={"CUDA_VISIBLE_DEVICES": "3"}
-        )
+def test_a_caller_cannot_renumber_the_gpus_that_it_is_given():
+    job_map = map_of([0, 1], Layout(1, gpus=("0",)))
+    env = last_rank_on(job_map=job_map, env={"CUDA_DEVICE_ORDER": "FASTEST_FIRST"})
+    assert env["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+
+
+BATCH = {"SLURM_JOB_ID": "1", "SLURM_JOB_GPUS": "0,1"}
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "callers_host", "callers", "daemons", "seen"),
+    [
+        ({}, False, "1", "0,1", "1"),
+        ({}, False, "", "0,1", ""),
+        ({}, True, None, "0,1", "0,1"),
+        (BATCH, True, "1", "0,1", "1"),
+        (BATCH, False, "0,1", "0,1,2", "0,1,2"),
+        (BATCH, False, "0,1", None, None),
+        (BATCH, False, "1", "0,1", "1"),
+        (BATCH, False, "1", "2,3", "2,3"),
+        (BATCH, False, "", "2,3", ""),
+        (BATCH | {"SLURM_STEP_GPUS": "0,1"}, False, "0", "0,1", "0,1"),
+    ],
+)
+def test_a_users_list_of_gpus_holds_everywhere_and_a_grant_on_its_own_node(
+    scheduler, callers_host, callers, daemons, seen
+):
+    def listing(text):
+        return {} if text is None else {"CUDA_VISIBLE_DEVICES": text}
+
+    node = NODE.replace(callers_host=callers_host, environ=listing(daemons))
+    assert last_rank_on(node, env=scheduler | listing(callers)).get("CUDA_VISIBLE_DEVICES") == seen
