@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pyrun.mappers.request import with_gpu_lists
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.job import App, JobSpec, ShippedFile, portable
 from pyrun.protocol.placement import Placement
@@ -116,7 +117,7 @@ def build_job(
         pmix_library = absolute(pmix_library, environ)
     return JobSpec(
         apps,
-        placement,
+        with_gpu_lists(placement, environ, [app.env for app in apps]),
         _portable_variables(environ),
         os.uname().nodename,
         _umask(),

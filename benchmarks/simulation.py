@@ -71,6 +71,12 @@ class StandInRanks:
 class SimulatedDaemon(Daemon):
     make_part = StandInRanks
 
+    def info(self, address, slots=None):
+        info = super().info(address, slots)
+        return info.replace(
+            machine=info.machine.replace(identity=f"{self.name} {info.machine.identity}")
+        )
+
 
 class NoCommands:
     all_at_once = False

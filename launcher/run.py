@@ -41,7 +41,8 @@ def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
     if invocation.display.dry_run and not invocation.universe:
         from pyrun.launcher.mapped import show_dry_run
 
-        show_dry_run(invocation.spec.placement, invocation.display)
+        pretend = invocation.settings.launcher == "local"
+        show_dry_run(invocation.spec.placement, invocation.display, pretend)
         return 0
     if invocation.display.report is None or invocation.display.dry_run:
         return _open_session(invocation, own).run()

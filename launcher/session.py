@@ -104,7 +104,7 @@ class Session:
             case client.Mapped():
                 from pyrun.launcher.mapped import show_mapped
 
-                show_mapped(message, self._spec.placement, self._display)
+                show_mapped(message, self._display)
             case client.Ready(refusal):
                 self._make_room()
                 if refusal:

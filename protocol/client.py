@@ -8,7 +8,7 @@ from pyrun.protocol.calls import Refusal
 from pyrun.protocol.frames import Bulk
 from pyrun.protocol.job import App, JobSpec, ShippedFile
 from pyrun.protocol.jobmap import JobMap
-from pyrun.protocol.placement import Host
+from pyrun.protocol.placement import Host, Placement
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import JobResult
 from pyrun.protocol.settings import UniverseSettings
@@ -124,6 +124,7 @@ class Mapped(TicketMessage):
 
     map: JobMap
     topologies: Record | None  # A survey.Topologies, if the map was made from any.
+    placement: Placement  # The job's, in the nodes' own names.
 
 
 class InputWanted(TicketMessage):

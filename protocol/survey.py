@@ -12,3 +12,4 @@ class Topologies(Record):
     """Each distinct topology once, with the nodes that have it."""
 
     kinds: list[tuple[Topology, list[str]]]
+    gpu_aliases: dict[str, tuple[tuple[str, ...], ...]] = {}  # By node: no two have the same UUIDs.

@@ -43,7 +43,8 @@ async def _map(head: Head, placement: Placement) -> JobMap:
 
 def install(head: Head) -> None:
     async def serve(request: check.Check, _call: Incoming) -> Findings:
-        spec, nodes = request.spec, head.nodes
+        nodes = head.nodes
+        spec = request.spec.replace(placement=await nodes.looked_up(request.spec))
         named = [host.name for host in universe_hosts(spec.placement)]
         hosts = [host for host in named or nodes.up if host in nodes.up]
         missing = [host for host in named if host not in nodes.up]

@@ -82,7 +82,7 @@ async def serve(head: Head, tell: Callable[[Record], None]) -> None:
         listener.setblocking(False)
         asyncio.get_running_loop().add_reader(listener, _accept, head, listener)
         nodes = [] if root.name == NO_NODE else [root.info("")]
-        others = [host for host in create.hosts if host.name != root.name]
+        others = [host for host in head.nodes.hosts if host.name != root.name]
         if others or create.contact_file:
             from pyrun.orted.head.startup import start_daemons
 

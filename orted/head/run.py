@@ -22,6 +22,7 @@ from pyrun.protocol.hostlist import fold
 from pyrun.protocol.job import JobSpec
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.notices import Note, Notice, merge_notes
+from pyrun.protocol.placement import Placement
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, FailureKind, JobResult, NodeExits
 from pyrun.protocol.services import Port, ReservePort
@@ -63,6 +64,11 @@ class Run:
 
     def enqueue(self) -> None:
         """The universe is ready."""
+        self.head.nodes.resolve(self.spec, self._resolved, self.refuse)
+
+    def _resolved(self, placement: Placement) -> None:
+        if placement is not self.spec.placement:
+            self.spec = self.spec.replace(placement=placement)
         wanted = self.spec.want_map or needs_topology(self.spec.placement)
         if wanted and self.head.nodes.unsurveyed:
             self.step("Asking the nodes for their topology")
@@ -176,7 +182,8 @@ class Run:
 
     def _show_map(self, job_map: JobMap) -> None:
         if self.spec.want_map:
-            self.tell(client.Mapped(self.ticket, job_map, self.head.nodes.topologies(job_map)))
+            topologies = self.head.nodes.topologies(job_map)
+            self.tell(client.Mapped(self.ticket, job_map, topologies, self.spec.placement))
 
     def _start_limits(self) -> None:
         from pyrun.orted.head.time_limits import TimeLimits

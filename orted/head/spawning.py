@@ -26,7 +26,9 @@ class Spawning(Observer):
         job = head.new_job(spec, parent.run, parent.id)
         job.preput, job.spawn_call = request.preput, call
         try:
-            job_map = head.queue.place_now(job.id, spec.placement)
+            assert parent.map
+            here = parent.map.host_of(call.rank or 0)
+            job_map = head.queue.place_now(job.id, head.nodes.renamed(spec.placement, here))
         except BaseException:
             job.spawn_call = None
             head.retire(job)

@@ -25,6 +25,7 @@ from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.node.signal_relay import HOLD
 from pyrun.orted.running import log
 from pyrun.protocol import membership, tree
+from pyrun.protocol.addresses import this_machine
 from pyrun.protocol.calls import Call, Routed
 from pyrun.protocol.job import STDIN_ALL, portable
 from pyrun.protocol.link import Link
@@ -96,7 +97,9 @@ class Daemon:
         )
 
     def info(self, address: str, slots: int | None = None) -> membership.NodeInfo:
-        return membership.NodeInfo(self.name, self.cores, self.threads, address, os.getpid(), slots)
+        return membership.NodeInfo(
+            self.name, self.cores, self.threads, address, os.getpid(), slots, this_machine()
+        )
 
     # Life.
 

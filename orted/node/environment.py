@@ -164,7 +164,7 @@ def _inherited(callers: dict[str, str], app: App, node: NodeContext) -> dict[str
         for name in _HOST_SPECIFIC:
             env.pop(name, None)
         env |= {name: node.environ[name] for name in _HOST_SPECIFIC if name in node.environ}
-    env |= gpus.for_node(callers, node.environ, node.callers_host)
+    env = gpus.for_node(env, callers, node.environ, node.callers_host)
     if app.inherit is not None:
         return {name: env[name] for name in app.inherit if name in env}
     return env
