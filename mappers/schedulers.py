@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from pyrun.mappers.hostfile import check_host_name, read_hostfile
+from pyrun.mappers.slurm_step import is_task
 from pyrun.mappers.textfile import at_line, numbered_lines, read_text
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.hostlist import MAX_HOSTS, excerpt, expand, natural
@@ -14,12 +15,10 @@ Environ = Mapping[str, str]
 
 _REMEDY = "Mend or unset the variables, or ignore the scheduler with --allocation none."
 _MAX_COMPONENTS = 128  # Slurm's own limit.
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Such as the shell of salloc, which has the job's own counts.
 
 
 def slurm_hosts(environ: Environ) -> list[Host]:
-    step = natural(environ.get("SLURM_STEP_ID", "0"))
-    if environ.get("SLURM_STEP_NODELIST") and step is not None and step < _FIRST_SPECIAL_STEP:
+    if is_task(environ):
         # A step overwrites the counts but not the job's list of nodes, so these no longer pair up.
         return _slurm_part(
             environ,

@@ -45,8 +45,9 @@ class Nodes:
         self._aliases: dict[str, str] = {}  # Further names that were given, each with its node.
         self._by_machine: dict[str, str] = {}
         self._known: Directory | None = None
-        if (own := head.root.name) in self._hosts:
-            self._merge({h.name: own for h in hosts if h.name != own and is_this_host(h)})
+        if not self._pretend:
+            own = [host.name for host in hosts if is_this_host(host)]
+            self._merge(dict.fromkeys(own[1:], own[0]) if own else {})
 
     @property
     def hosts(self) -> list[Host]:

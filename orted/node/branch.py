@@ -76,7 +76,9 @@ class Branch:
                 self._tell_once((kind, number), message)
             case tree.Failed(_, failure):
                 # One of each kind: the head may go on after some kinds, and not after others.
-                self._tell_once(failure.kind, message)
+                # And it must know of each node that is leaving.
+                leaving = failure.hosts if failure.kind == "node" else []
+                self._tell_once((failure.kind, *leaving), message)
             case tree.StdinTaken(_, wanted):
                 self._taken(member, wanted)
             case tree.Printing() | tree.SlowToEnd():

@@ -3,6 +3,7 @@
 import pytest
 
 from support import processes
+from support.batch import Batch
 from support.programs import EXAMPLES, REPORT, python, script, send_modes_output, shell
 from support.waiting import until
 
@@ -20,22 +21,6 @@ def pyrun_in_slurm(slurm):
     yield slurm.pyrun.using("--ssh-args", "-o ProxyCommand=false")
     slurm.run("head", "scancel", "--user=root")
     until(lambda: not slurm.run("head", "squeue", "-h"), "an empty queue")
-
-
-class Batch:
-    """A script under sbatch, whose output goes to a file."""
-
-    def __init__(self, pyrun, request, line):
-        self.output = pyrun.cwd / "output"
-        self.output.touch()
-        batch = script(pyrun.cwd / "batch", line)
-        submitted = pyrun.run("sbatch", "--parsable", "-o", self.output, request, batch)
-        self.id = submitted.expect(0).stdout.strip()
-
-    def until_output(self, text, count=1):
-        read = self.output.read_text
-        until(lambda: read().count(text) >= count, repr(text), seen=read)
-        return read()
 
 
 def test_the_mpich_example_runs_under_salloc(pyrun_in_slurm, mpich):

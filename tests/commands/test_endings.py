@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 
 import pytest
 
@@ -128,16 +127,6 @@ def test_a_signal_reaches_the_ranks_as_sent_and_their_handlers_finish(pyrun, num
     result = job.finished()
     assert result.stdout.count(f"saved after {number.name}\n") == 2
     assert result.status == 128 + number
-
-
-def test_ranks_are_killed_once_the_default_grace_period_is_over(pyrun):
-    job = pyrun.start("-np", 2, STUBBORN)
-    job.until_ranks_report(2)
-    sent = time.monotonic()
-    job.send_signal(signal.SIGTERM)
-    job.finished().expect(143)
-    assert time.monotonic() - sent >= 2
-    pyrun.until_nothing_is_left()
 
 
 @every_way

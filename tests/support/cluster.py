@@ -19,7 +19,7 @@ def obstacle(slurm=False):
     """Why this machine cannot make a cluster, or None."""
     if os.geteuid() != 0:
         return "the test cluster needs root"
-    for tool in _TOOLS + _SLURM_TOOLS * slurm:
+    for tool in _TOOLS + _SLURM_TOOLS * bool(slurm):
         if not shutil.which(tool, path="/usr/sbin:/usr/bin:/sbin:/bin"):
             return f"the test cluster needs {tool}: run `tests/support/testcluster install`"
     return None
@@ -39,7 +39,8 @@ class Cluster:
         self._undo = []
 
     def __enter__(self):
-        self._do("up", str(len(self.nodes)), *["--slurm"] * self.slurm)
+        flags = {False: [], True: ["--slurm"], "pgid": ["--slurm", "--pgid"]}[self.slurm]
+        self._do("up", str(len(self.nodes)), *flags)
         return self
 
     def __exit__(self, *_):

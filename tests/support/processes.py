@@ -61,3 +61,7 @@ def kill(pids):
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+
+
+def name(pid):
+    return _read(pid, "comm").decode().strip()

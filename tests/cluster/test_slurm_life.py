@@ -1,0 +1,238 @@
+"""Life in a batch job: every rank is in a step, and hears each of Slurm's signals once.
+
+A site's Slurm signals either every process of a step, or only its task. Both kinds are tested.
+"""
+
+import json
+import os
+import re
+
+import pytest
+
+from support import processes
+from support.batch import Batch
+from support.programs import python, script, shell
+from support.waiting import until
+
+SALLOC = "salloc", "--quiet"
+# SIGTERM starts a save. Slurm's own SIGKILL comes after 5 s here.
+LISTENER = python("""
+    numbers = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGINT, signal.SIGTERM}
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    if "MPI" in os.environ:
+        from mpi4py import MPI
+    report()
+    end = float("inf")
+    while time.time() < end and not os.path.exists("finish"):
+        if heard := signal.sigtimedwait(numbers, 0.05):
+            say(rank, "heard", signal.Signals(heard.si_signo).name)
+            if heard.si_signo == signal.SIGTERM:
+                end = min(end, time.time() + float(os.environ.get("SAVING", 2)))
+    if "MPI" in os.environ:
+        MPI.COMM_WORLD.barrier()
+    say(rank, "saved")
+    open(f"saved{rank}", "w").close()
+""")
+
+
+def _site(make_cluster, kind):
+    cluster = make_cluster(4, slurm=kind)
+    yield cluster
+    cluster.run("head", "scancel", "--user=root")
+    until(lambda: not cluster.run("head", "squeue", "-h"), "an empty queue")
+
+
+@pytest.fixture(params=[True, "pgid"], ids=["all processes", "the task alone"])
+def site(request, make_cluster):
+    yield from _site(make_cluster, request.param)
+
+
+@pytest.fixture
+def slurm(make_cluster):
+    yield from _site(make_cluster, True)
+
+
+def listening(site, *flags, request=("-N2",), before="exec", program=LISTENER, ranks=2):
+    batch = Batch(site.pyrun, request, f"{before} {site.pyrun.line(flags, program)}")
+    batch.until_output(" pid ", ranks)
+    return batch
+
+
+def heard(log):
+    return sorted(re.findall(r"^(\d) heard (\w+)", log, re.MULTILINE))
+
+
+def each_once(*names, ranks=2):
+    return sorted((str(rank), name) for rank in range(ranks) for name in names)
+
+
+def ours(log):
+    """pyrun's report, less what it says while it waits."""
+    report = log[log.index("pyrun: ") :].splitlines()
+    lines = (line for line in report if line.startswith(("pyrun: ", "  ")))
+    return [line for line in lines if not re.search("Stopping the job|Waiting up to", line)]
+
+
+@pytest.mark.parametrize("scope", [[], ["-b"], ["-f"]], ids=["steps", "script", "both"])
+def test_each_rank_hears_a_signal_once_and_open_mpi_lives_on(site, openmpi, scope):
+    program = [openmpi.python, *LISTENER[1:]]
+    batch = listening(site, "-x", "MPI=1", program=program)
+    names = "SIGUSR1", "SIGALRM", "SIGUSR2"
+    for name in names:
+        site.run("head", "scancel", *scope, "-s", name, batch.id)
+        batch.until_output(name, 2)
+    (site.pyrun.cwd / "finish").touch()
+    log = batch.until_output("saved", 2)
+    assert heard(log) == each_once(*names)
+    assert "pyrun:" not in log
+
+
+def test_a_signal_to_the_script_and_then_one_to_the_steps_are_two(site):
+    batch = listening(site)
+    for turn, scope in enumerate([["-b"], [], [], ["-b"]], 1):
+        site.run("head", "scancel", *scope, "-s", "USR1", batch.id)
+        batch.until_output("SIGUSR1", 2 * turn)
+        site.run("head", "scancel", "-b", "-s", "USR2", batch.id)  # Which is held as long.
+        batch.until_output("SIGUSR2", 2 * turn)
+    assert heard(batch.output.read_text()) == each_once(*["SIGUSR1", "SIGUSR2"] * 4)
+
+
+@pytest.mark.parametrize("hosts", [[], ["-H", "localhost"], ["-H", "localhost,node01"]])
+def test_a_job_on_one_node_is_in_a_step_too(site, hosts):
+    batch = listening(site, hosts, "-np", 1, request=["-N1", "-n2"], before="", ranks=1)
+    site.run("head", "scancel", "-s", "INT", batch.id)
+    batch.until_output("SIGINT")
+    (site.pyrun.cwd / "finish").touch()
+    assert heard(batch.until_output("saved")) == [("0", "SIGINT")]
+
+
+def test_inside_a_step_there_is_no_new_one_and_a_signal_is_heard_once(site):
+    batch = listening(site, "-np", 2, "--oversubscribe", request=["-N1"], before="exec srun")
+    assert len(site.run("head", "squeue", "-hs", "-j", batch.id).splitlines()) == 2  # And batch.
+    for name in "SIGUSR1", "SIGUSR2":
+        site.run("head", "scancel", "-s", name, batch.id)
+        batch.until_output(name, 2)
+    site.run("head", "scancel", batch.id)
+    log = batch.until_output("Slurm cancelled the job.\n")
+    assert heard(log) == each_once("SIGUSR1", "SIGUSR2", "SIGTERM")
+
+
+@pytest.mark.parametrize("how", [[], ["-s", "TERM"]], ids=["scancel", "scancel -s TERM"])
+def test_a_cancelled_job_hears_one_sigterm_and_has_one_cause(site, how):
+    batch = listening(site, "--max-restarts", 2, "--report", "report.json")
+    site.run("head", "scancel", *how, batch.id)
+    site.until_empty()
+    log = batch.output.read_text()
+    assert heard(log) == each_once("SIGTERM") and log.count("saved") == 2
+    title, cause = ours(log)
+    assert title == "pyrun: The job was ended by SIGTERM." and "Slurm cancelled the job" in cause
+    report = json.loads((site.pyrun.cwd / "report.json").read_text())
+    assert (report["status"], report["restarts"], len(report["failures"])) == (143, 0, 1)
+
+
+@pytest.mark.parametrize("how", [[], ["-s", "TERM"]], ids=["scancel", "scancel -s TERM"])
+def test_ranks_that_die_of_slurms_signal_are_not_blamed(site, how):
+    batch = listening(site, program=shell('echo " pid "; exec sleep 600'))
+    site.run("head", "scancel", *how, batch.id)
+    site.until_empty()
+    _, cause = ours(batch.output.read_text())
+    assert "Slurm cancelled the job" in cause
+
+
+@pytest.mark.slow  # Slurm looks at the clock only twice a minute.
+def test_the_time_limit_is_heard_once_and_named(make_cluster):
+    for site in _site(make_cluster, "pgid"):  # Where it signals all processes, it does so twice.
+        batch = listening(site, request=["-N2", "-t5"])
+        site.run("head", "scontrol", "update", f"jobid={batch.id}", "endtime=now+2")
+        site.until_empty(timeout=90)
+        log = batch.output.read_text()
+        assert heard(log) == each_once("SIGTERM") and log.count("saved") == 2
+        assert ours(log)[1:] == ["  Its time in Slurm ran out."]
+
+
+def test_sigterm_as_a_warning_leaves_ranks_the_time_that_remains(slurm):
+    batch = listening(slurm, "-x", "SAVING=4", request=["-N2", "-t10"])
+    slurm.run("head", "scancel", "-s", "TERM", batch.id)
+    assert re.search(r"Waiting up to 5\d\d s", batch.until_output("Waiting"))
+
+
+def test_ranks_may_save_though_slurm_has_killed_the_head_with_the_script(site):
+    batch = listening(site, before="")
+    [head] = [pid for _, pid, _ in site.processes("node01") if processes.name(pid) == "pyrun-head"]
+    site.run("head", "scancel", batch.id)
+    batch.until_output("CANCELLED")
+    processes.kill([head])  # As proctrack/cgroup does.
+    site.until_empty()
+    assert sorted(path.name for path in site.pyrun.cwd.glob("saved*")) == ["saved0", "saved1"]
+
+
+def test_a_warning_comes_before_the_allocation_ends(slurm):
+    flags = "--timeout", "1h", "--warn-signal", "USR1@110"
+    batch = listening(slurm, flags, request=["-N2", "-t2"])
+    assert "110 s are left" in batch.until_output("heard SIGUSR1", 2)
+
+
+def test_what_slurm_sets_for_the_step_wins_over_the_callers_variables(slurm):
+    lines = "echo export VNI=$SLURMD_NODENAME; echo export GIVEN=step; echo unset GONE"
+    prolog = script(slurm.pyrun.cwd / "prolog", lines)
+    line = slurm.pyrun.line("-x", "GIVEN=user", shell('echo "$VNI $GIVEN ${GONE-unset} $OWN"'))
+    text = f"SLURM_TASK_PROLOG={prolog} VNI=script GONE=1 OWN=own {line} | sort; echo done"
+    log = Batch(slurm.pyrun, ["-N2"], text).until_output("done")
+    assert log.splitlines() == ["node01 user unset own", "node02 user unset own", "done"]
+
+
+def test_taskset_and_nice_still_hold_on_the_first_node(slurm):
+    cpu = max(os.sched_getaffinity(0))
+    line = slurm.pyrun.line(shell("nice; grep Cpus_allowed_list /proc/self/status"))
+    batch = Batch(slurm.pyrun, ["-N1"], f"nice -n 3 taskset -c {cpu} {line}; echo done")
+    niceness, _, allowed, _ = batch.until_output("done").split()
+    assert (int(niceness), int(allowed)) == (os.nice(0) + 3, cpu)
+
+
+@pytest.mark.parametrize(
+    ("before", "why"),
+    [
+        ("PATH=/nowhere", "srun was not found"),
+        ("PATH=$PWD:$PATH", "no munge here"),
+        ("unshare --mount", "container"),
+    ],
+    ids=["missing", "broken", "container"],
+)
+def test_without_srun_a_job_on_one_node_goes_on_and_says_so(slurm, before, why):
+    script(slurm.pyrun.cwd / "srun", "echo no munge here >&2; exit 1")
+    line = slurm.pyrun.line("/bin/echo", "ran")
+    log = Batch(slurm.pyrun, ["-N1"], f"{before} {line}; echo status $?").until_output("status")
+    said, *rest = log.splitlines()
+    assert "outside a Slurm step" in said and why in said
+    assert rest == ["ran", "status 0"]
+
+
+def test_a_job_that_may_restart_does_not_lose_no_kill(slurm, tmp_path):
+    script(tmp_path / "srun", 'echo "$SLURM_EXTERNAL_LAUNCHER $*" >>calls; exec /usr/bin/srun "$@"')
+    env = {"PATH": f"{tmp_path}:{slurm.pyrun.env['PATH']}", "SLURM_EXTERNAL_LAUNCHER": 1}
+    for restarts in 0, 1:
+        slurm.pyrun.under(SALLOC, "-N2").ok("--max-restarts", restarts, "true", env=env)
+    plain, restarting = (tmp_path / "calls").read_text().splitlines()
+    assert plain.startswith("1 ") and "--no-kill" not in plain
+    assert restarting.startswith(" ") and "--no-kill" in restarting
+
+
+WHERE = shell('echo "$PYRUN_RANK of $PYRUN_SIZE on $(hostname)"')
+
+
+@pytest.mark.parametrize("flags", [["--standalone"], ["--nnodes", 1], ["-H", "localhost:2"]])
+def test_copies_for_one_node_run_where_srun_put_them(slurm, flags):
+    result = slurm.pyrun.under("srun", "-N2").ok(flags, "--nproc-per-node", 2, WHERE)
+    assert result.lines == [f"{rank} of 2 on node0{node}" for rank in (0, 1) for node in (1, 2)]
+
+
+@pytest.mark.parametrize("flags", [[], ["--nnodes", 2], ["-H", "node01,node02"], ["-np", 1]])
+@pytest.mark.parametrize("outside", [[], [SALLOC, "-N2"]], ids=["alone", "in an allocation"])
+def test_copies_of_one_job_are_refused(slurm, flags, outside):
+    result = slurm.pyrun.under(outside, "srun", "-N2")(flags, WHERE)
+    assert result.expect(125, "task 0 of 2", "task 1 of 2", "Leave out srun").stdout == ""
+
+
+def test_copies_behind_a_script_run_the_job_once_at_most(slurm):
+    result = slurm.pyrun.under("srun", "-N2", shell('"$@"'))(WHERE).expect(125, "task 1 of 2")
+    assert result.lines == ["0 of 2 on node01", "1 of 2 on node02"]

@@ -1,0 +1,57 @@
+"""What ranks write in the folder of --ship is kept; the shipped files are not."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.programs import shell
+
+ELSEWHERE = "--wdir", "/no/such/folder", "--ship", "in.dat"
+
+
+@pytest.fixture(autouse=True)
+def shipped(tmp_path):
+    (tmp_path / "in.dat").write_text("input\n")
+
+
+def kept(result):
+    folders = re.findall(r"kept in (\S+)", result.stderr)
+    return sorted(
+        (str(path.relative_to(folder)), path.read_text())
+        for folder in folders
+        for path in Path(folder).rglob("*")
+        if path.is_file()
+    )
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_results_are_kept_and_their_place_is_named(pyrun, status):
+    program = shell(f"mkdir out; cp in.dat out/$PYRUN_NODE; exit {status}")
+    flags = "--launcher", "local", "-H", "a:1,b:1", "--keep-going", "--report", "report.json"
+    result = pyrun(flags, ELSEWHERE, program).expect(status, "On a:", "On b:")
+    assert kept(result) == [("out/a", "input\n"), ("out/b", "input\n")]
+    notes = json.loads((pyrun.cwd / "report.json").read_text())["notes"]
+    assert sorted(note["hosts"] for note in notes) == [["a"], ["b"]]
+
+
+def test_a_shipped_file_that_a_rank_has_changed_is_a_result(pyrun):
+    result = pyrun.ok(ELSEWHERE, "-np", 1, shell("echo INPUT >in.dat"))
+    assert kept(result) == [("in.dat", "INPUT\n")]
+
+
+def test_a_job_that_writes_nothing_leaves_nothing(pyrun, tmp_path):
+    (tmp_path / "module.py").touch()
+    line = "--ship", "module.py", "-np", 1, sys.executable, "-c", "import module"
+    assert pyrun.ok(ELSEWHERE, line).stderr == ""
+    pyrun.until_nothing_is_left()
+
+
+def test_results_outlast_a_pyrun_that_is_killed(pyrun):
+    job = pyrun.start(ELSEWHERE, "-np", 1, shell("echo 42 >result; echo up; exec sleep 600"))
+    job.until_output("up")
+    job.process.kill()
+    pyrun.until_no_survivors()
+    assert [path.name for path in pyrun.tmpdir.glob("*/*")] == ["result"]
