@@ -10,6 +10,7 @@ import os
 import resource
 import sys
 
+from pyrun.orted.inside.descriptors import close_all_but
 from pyrun.orted.inside.orders import PMI_FD
 
 EarlyShepherd = tuple[int, int]  # Its pid, and our end of its socket.
@@ -18,8 +19,7 @@ EarlyShepherd = tuple[int, int]  # Its pid, and our end of its socket.
 def keep_only(descriptor: int) -> None:
     """Leave the caller's session, and let go of its files but for stderr and this one."""
     os.setsid()
-    os.closerange(3, descriptor)
-    os.closerange(descriptor + 1, os.sysconf("SC_OPEN_MAX"))
+    close_all_but(descriptor)
     silence(0, 1)
 
 

@@ -14,6 +14,7 @@ import select
 
 from . import orders, signals
 from .descendants import become_subreaper
+from .descriptors import close_all_but
 from .job_processes import JobProcesses
 from .spawn import Forked, Spawner
 
@@ -126,8 +127,7 @@ class Shepherd:
 
 def main() -> None:
     """Serve the daemon at the other end of PMI_FD. We are in a session of our own."""
-    os.closerange(3, orders.PMI_FD)
-    os.closerange(orders.PMI_FD + 1, os.sysconf("SC_OPEN_MAX"))
+    close_all_but(orders.PMI_FD)
     os.chdir("/")
     shepherd = Shepherd()  # Never collected: that would warn of its open socket.
     shepherd.serve()

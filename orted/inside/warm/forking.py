@@ -5,7 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 
-from ..orders import MAX_DESCRIPTORS
+from ..descriptors import close_all_but
 from ..spawn import Forked, Spawner
 from .program import Program
 
@@ -31,8 +31,6 @@ class ForkingSpawner(Spawner):
         self._printed = settings["printed"]
         self._warnings = settings["warnings"]
         self._inherited = inherited
-        # Above all that we can hold. Without close_range, closing up to the limit may take seconds.
-        self._descriptor_bound = len(inherited) + 2 * MAX_DESCRIPTORS + 16
 
     def start(self, environment: dict[bytes, bytes], descriptors: list[tuple[int, int]]) -> int:
         if not self._forkable[self._app]:
@@ -58,9 +56,7 @@ class ForkingSpawner(Spawner):
         for number, stream in self._inherited.items():
             if stream is not None:
                 os.dup2(stream, number, os.get_inheritable(number))
-        kept = sorted({0, 1, 2, *self._inherited, *(number for _, number in descriptors)})
-        for low, high in zip(kept, [*kept[1:], self._descriptor_bound]):  # noqa: B905
-            os.closerange(low + 1, high)
+        close_all_but(*self._inherited, *(number for _, number in descriptors))
         for number, text in enumerate((self._printed[0], self._warnings + self._printed[1]), 1):
             while text:
                 text = text[os.write(number, text) :]

@@ -9,6 +9,7 @@ import sys
 import time
 
 from ..descendants import kill_descendants
+from ..descriptors import close_all_but
 from ..orders import PMI_FD
 from ..shepherd import Shepherd
 from ..spawn import Forked
@@ -55,8 +56,7 @@ class WarmProcess:
     ) -> None:
         program = Program(*described)
         os.set_inheritable(PMI_FD, False)
-        os.closerange(_RETURNED, PMI_FD)
-        os.closerange(PMI_FD + 1, os.sysconf("SC_OPEN_MAX"))
+        close_all_but(PMI_FD)
         os.dup2(0, _RETURNED, inheritable=False)  # Ranks need the number: no import may take it.
         # The program may have modules of its own by these names.
         self._resource, _ = sys.modules.pop("resource"), sys.modules.pop("select")
