@@ -13,12 +13,12 @@ The first contender is ours. Contenders take turns, so that a change of load mee
 """
 
 import os
-import select
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -186,11 +186,15 @@ class Bench:
 
 def _wait(process, limit):
     """Whether it ended in time. Popen.wait with a timeout polls, which would blur the figure."""
-    handle = os.pidfd_open(process.pid)
-    try:
-        return bool(select.select([handle], [], [], limit)[0])
-    finally:
-        os.close(handle)
+    waiter = threading.Thread(target=_until_exit, args=[process.pid], daemon=True)
+    waiter.start()
+    waiter.join(limit)
+    return not waiter.is_alive()
+
+
+def _until_exit(pid):
+    with suppress(ChildProcessError):  # It ran out of time, and `_stop` has reaped it.
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
 
 
 def _stop(process):

@@ -1,7 +1,10 @@
 """TLS between hosts. A universe has one throwaway key, which both ends present and pin."""
 
 import os
+import select
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pyrun.protocol.errors import UsageError
 
@@ -41,14 +44,23 @@ def context(key: str, server: bool) -> ssl.SSLContext:
     tls.verify_mode = ssl.CERT_REQUIRED
     if server:
         tls.num_tickets = 0
-    # ssl takes a key only from a path, and this one must never touch a disk.
-    with open(os.memfd_create("pyrun-key"), "wb", buffering=0) as file:
-        try:
-            file.write(key.encode())
-            tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
-            tls.load_verify_locations(cadata=key[key.index(_CERTIFICATE) :])
-        except (ssl.SSLError, ValueError, TypeError):
-            raise UsageError(
-                "The universe's key is damaged.", "Copy its contact file again."
-            ) from None
+    try:
+        certificate = key[key.index(_CERTIFICATE) :]
+        with _as_path(certificate) as public, _as_path(key) as private:
+            tls.load_cert_chain(public, private)
+        tls.load_verify_locations(cadata=certificate)
+    except (ssl.SSLError, ValueError, TypeError):
+        raise UsageError("The universe's key is damaged.", "Copy its contact file again.") from None
     return tls
+
+
+@contextmanager
+def _as_path(text: str) -> Iterator[str]:
+    """A path that can be read once. ssl takes only paths, and a key must never touch a disk."""
+    reading, writing = os.pipe()
+    try:
+        with open(writing, "wb", buffering=0) as pipe:
+            pipe.write(text.encode()[: select.PIPE_BUF])  # Five times a key, and it cannot block.
+        yield f"/proc/self/fd/{reading}"
+    finally:
+        os.close(reading)

@@ -13,9 +13,12 @@ from pyrun.orted.early import EarlyShepherd
 from pyrun.orted.inside import orders
 from pyrun.orted.inside.descendants import kill_descendants
 
-# It starts by path, so that it costs no site-packages and needs none.
+# It starts by path, so that it costs no site-packages and needs none. It makes its own session,
+# which the posix_spawn of conda's and uv's Pythons cannot do for it.
 _INSIDE = os.path.dirname(os.path.dirname(os.path.abspath(orders.__file__)))
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from inside.{} import main; main()"
+_BOOT = (
+    "import os, sys; os.setsid(); sys.path.append(sys.argv[1]); from inside.{} import main; main()"
+)
 _IDLE_SECONDS = 60.0  # After which all but one of the empty shepherds go.
 
 # Children of this process that are neither shepherds nor their orphans: ssh, a PMIx host.
@@ -52,7 +55,7 @@ class Shepherd:
                 *((os.POSIX_SPAWN_DUP2, each, number) for number, each in enumerate(stdio)),
                 (os.POSIX_SPAWN_DUP2, theirs.fileno(), orders.PMI_FD),
             ]
-            pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=actions, setsid=True)
+            pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=actions)
             return cls(pid, ours.detach())
 
     def send(self, message: tuple[Any, ...], descriptors: Sequence[int] = ()) -> None:

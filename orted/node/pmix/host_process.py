@@ -15,7 +15,8 @@ from pyrun.protocol.record import Record
 
 # It must find pyrun as we did, which may be through a folder that a Python caller added.
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[1:]; from pyrun.orted.node.pmix.host import main; main()"
+    "import os, sys; os.setsid(); sys.path[:] = sys.argv[1:]; "
+    "from pyrun.orted.node.pmix.host import main; main()"
 )
 _LAST_WORDS = 2000  # Bytes of its stderr that a report shows.
 _PATIENCE = 2.0  # Seconds that it has to clean up.
@@ -34,17 +35,20 @@ class HostProcess:
         self._link = StreamLink("the PMIx server")
         self._link.on_message, self._link.on_close = on_message, self._bury
         self._killer: asyncio.TimerHandle | None = None
-        self._stderr = os.memfd_create("pmix-stderr")
+        self._words = b""
         ours, theirs = socket.socketpair()
-        with theirs:
+        self._stderr, stderr = socket.socketpair()
+        with theirs, stderr:
             actions = [
                 (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
-                (os.POSIX_SPAWN_DUP2, self._stderr, 1),
-                (os.POSIX_SPAWN_DUP2, self._stderr, 2),
+                (os.POSIX_SPAWN_DUP2, stderr.fileno(), 1),
+                (os.POSIX_SPAWN_DUP2, stderr.fileno(), 2),
             ]
             argv, env = [sys.executable, "-P", "-c", _BOOT, *sys.path], os.environ | library.env
-            self._pid = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsid=True)
+            self._pid = os.posix_spawn(argv[0], argv, env, file_actions=actions)
         shepherds.helpers.add(self._pid)
+        self._stderr.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._stderr.fileno(), self._read_stderr)
         background(self._connect(ours))
 
     def send(self, message: Record) -> None:
@@ -63,14 +67,23 @@ class HostProcess:
         for message in unsent:
             self._link.send(message)
 
+    def _read_stderr(self) -> None:
+        try:
+            data = self._stderr.recv(1 << 20)  # More than the socket holds.
+        except BlockingIOError:
+            return
+        self._words = (self._words + data)[-_LAST_WORDS:]
+        if not data:
+            asyncio.get_running_loop().remove_reader(self._stderr.fileno())
+
     def _bury(self, _: str) -> None:
         if self._killer:
             self._killer.cancel()
         os.kill(self._pid, signal.SIGKILL)
         code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         shepherds.helpers.discard(self._pid)
-        size = os.fstat(self._stderr).st_size
-        words = os.pread(self._stderr, _LAST_WORDS, max(size - _LAST_WORDS, 0))
-        os.close(self._stderr)
+        self._read_stderr()
+        asyncio.get_running_loop().remove_reader(self._stderr.fileno())
+        self._stderr.close()
         killed = f"It was killed by {signal.Signals(-code).name}." if -32 < code < 0 else ""
-        self._on_end(f"{killed} {words.decode(errors='replace')}".strip())
+        self._on_end(f"{killed} {self._words.decode(errors='replace')}".strip())
