@@ -40,7 +40,8 @@ def read_topology(source: str | None = None, environ: Mapping[str, str] = os.env
         if source is not None:
             raise UsageError(
                 f"--topology needs pyhwloc, which cannot be imported: {error}.",
-                "Install pyhwloc, which needs Python 3.12 and glibc 2.34.",
+                "Install pyrun with its extra `hwloc`, as in `pip install '.[hwloc]'`. "
+                "That needs Python 3.12, and before glibc 2.34 it builds from source.",
             ) from None
         from pyrun.mappers.sysfs import read_machine
 

@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -69,7 +70,7 @@ def test_the_transcripts_have_valid_options_and_show_the_real_maps(page, pyrun):
         words = shlex.split(line)
         if "--dry-run" not in words:
             assert parse(words, {}).spec.apps
-        elif sys.version_info >= (3, 12):  # --topology needs pyhwloc.
+        elif find_spec("pyhwloc"):  # For --topology.
             assert pyrun.ok(words).stdout == shown
 
 

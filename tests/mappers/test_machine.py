@@ -89,7 +89,7 @@ def test_a_container_counts_only_the_gpus_that_it_can_open(tmp_path):
 
 def test_a_description_without_pyhwloc_says_what_is_missing(monkeypatch):
     hide_pyhwloc(monkeypatch)
-    with pytest.raises(UsageError, match="needs pyhwloc"):
+    with pytest.raises(UsageError, match=r"(?s)needs pyhwloc.*\[hwloc\]"):
         read_topology("package:2 core:2 pu:1")
 
 

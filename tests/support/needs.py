@@ -22,3 +22,5 @@ def need_hwloc():
     """For a described topology. This is a skip in CI too, which also runs a newer Python."""
     if sys.version_info < (3, 12):
         pytest.skip("pyhwloc needs Python 3.12", allow_module_level=True)
+    if not os.environ.get("CI"):  # It is left out on older systems.
+        pytest.importorskip("pyhwloc")
