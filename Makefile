@@ -1,8 +1,9 @@
 # make run | test | lint | bench | acceptance. docs/development.md explains each.
 
-# Each interpreter chosen with PYTHON= gets an environment of its own.
+# Each interpreter chosen with PYTHON= gets an environment of its own, named by version and place.
 ifdef PYTHON
-VENV := .venv-$(shell $(PYTHON) -c 'import platform; print(platform.python_version())')
+VENV := .venv-$(shell $(PYTHON) -c 'import platform, sys, zlib; \
+	print(f"{platform.python_version()}-{zlib.crc32(sys.base_prefix.encode()):08x}")')
 else
 PYTHON := python3
 VENV := .venv

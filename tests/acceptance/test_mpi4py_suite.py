@@ -8,6 +8,7 @@ import pytest
 
 from support.mpi_checks import QUICK
 from support.programs import shell
+from support.runner import DEVELOPERS_ENV
 
 MPI4PY = "mpi4py==4.1.2"
 # The library may print lines of its own between a test's name and its verdict.
@@ -27,7 +28,7 @@ def unpack_tests(prefix):
     source = prefix / "source"
     if not (found := list(source.glob("*/test/main.py"))):
         pip = [prefix / "bin/pip", "download", "--quiet", "--no-deps", "--no-binary", "mpi4py"]
-        subprocess.run([*pip, "--dest", source, MPI4PY], check=True)
+        subprocess.run([*pip, "--dest", source, MPI4PY], env=DEVELOPERS_ENV, check=True)
         with tarfile.open(next(source.glob("*.tar.gz"))) as archive:
             archive.extractall(source, filter="data")
         found = list(source.glob("*/test/main.py"))

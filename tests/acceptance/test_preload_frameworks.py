@@ -1,8 +1,6 @@
 """--preload with the real NumPy and PyTorch: collectives, seeds and thread pools."""
 
 import os
-import shutil
-import sys
 
 import pytest
 
@@ -23,33 +21,31 @@ THREADS = """
 """
 
 
-@pytest.fixture(scope="module")
-def interpreter(environment):
-    base = shutil.which("python3.11") or sys.executable
-    return environment("torch", "torch==2.13.0", "jax", python=base) / "bin/python"
-
-
 @pytest.fixture
 def preloading(pyrun):
     return pyrun.using("--preload", MODULES)
 
 
-def test_torch_distributed_on_one_host(preloading, interpreter):
-    result = preloading.ok("-np", 3, interpreter, EXAMPLES / "torch_allreduce.py", timeout=PATIENCE)
+def test_torch_distributed_on_one_host(preloading, torch_python):
+    result = preloading.ok(
+        "-np", 3, torch_python, EXAMPLES / "torch_allreduce.py", timeout=PATIENCE
+    )
     assert (result.stdout, result.stderr) == (sum_of(3), "")
 
 
-def test_torch_distributed_on_two_hosts(cluster, interpreter):
+def test_torch_distributed_on_two_hosts(cluster, torch_python):
     flags = ["--preload", MODULES, "-H", cluster.hosts(2), "--nproc-per-node", 2]
-    result = cluster.pyrun.ok(flags, interpreter, EXAMPLES / "torch_allreduce.py", timeout=PATIENCE)
+    result = cluster.pyrun.ok(
+        flags, torch_python, EXAMPLES / "torch_allreduce.py", timeout=PATIENCE
+    )
     assert sum_of(4) in result.stdout
 
 
-def test_a_resident_universe_imports_torch_once(pyrun, interpreter, tmp_path):
+def test_a_resident_universe_imports_torch_once(pyrun, torch_python, tmp_path):
     (tmp_path / "mod.py").write_text("import os, torch; importer = os.getpid()")
     code = f"import mod; say(mod.importer); exec(open('{EXAMPLES}/torch_allreduce.py').read())"
     name = f"preload-{os.getpid()}"
-    job = ["--universe", name, "--preload", "mod", "-np", 2, python(code, interpreter)]
+    job = ["--universe", name, "--preload", "mod", "-np", 2, python(code, torch_python)]
     pyrun.pyorted("start", name).expect(0)
     try:
         first, second = (pyrun.ok(job, timeout=PATIENCE) for _ in range(2))
@@ -59,15 +55,15 @@ def test_a_resident_universe_imports_torch_once(pyrun, interpreter, tmp_path):
     assert sum_of(2) in second.stdout
 
 
-def test_each_rank_has_its_own_seeds(preloading, interpreter):
-    result = preloading.ok("-np", 3, python(DRAW, interpreter), timeout=PATIENCE)
+def test_each_rank_has_its_own_seeds(preloading, torch_python):
+    result = preloading.ok("-np", 3, python(DRAW, torch_python), timeout=PATIENCE)
     assert len(set(result.stdout.split())) == 6
 
 
-def test_a_seed_that_an_import_chose_is_kept(pyrun, interpreter, tmp_path):
+def test_a_seed_that_an_import_chose_is_kept(pyrun, torch_python, tmp_path):
     text = "import numpy, torch; numpy.random.seed(7); torch.manual_seed(7); numpy.random.rand()"
     (tmp_path / "mod.py").write_text(text)
-    program = python(f"import mod; {DRAW}", interpreter)
+    program = python(f"import mod; {DRAW}", torch_python)
     alone = pyrun.ok("-np", 1, program, timeout=PATIENCE)
     assert (
         pyrun.ok("--preload", "mod", "-np", 2, program, timeout=PATIENCE).lines == alone.lines * 2
@@ -75,9 +71,9 @@ def test_a_seed_that_an_import_chose_is_kept(pyrun, interpreter, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["one bound", "unlike"])
-def test_thread_pools_are_those_of_fresh_ranks(pyrun, preloading, interpreter, layout):
+def test_thread_pools_are_those_of_fresh_ranks(pyrun, preloading, torch_python, layout):
     need(len(os.sched_getaffinity(0)) > 1, "all pools have one thread on one CPU")
-    program = python(THREADS, interpreter)
+    program = python(THREADS, torch_python)
     job = ["--bind-to", "core", "-np", 1, program]
     if layout == "unlike":
         first, second = (["-np", 1, "-env", "OMP_NUM_THREADS", n, program] for n in (1, 2))

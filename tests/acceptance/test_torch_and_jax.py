@@ -1,8 +1,5 @@
 """The PyTorch and JAX examples, on one machine and on two hosts."""
 
-import shutil
-import sys
-
 import pytest
 
 from support.mpi_checks import sum_of
@@ -11,15 +8,9 @@ from support.programs import EXAMPLES
 PATIENCE = 300
 
 
-@pytest.fixture(scope="module")
-def python(environment):
-    interpreter = shutil.which("python3.11") or sys.executable
-    return environment("torch", "torch==2.13.0", "jax", python=interpreter) / "bin/python"
-
-
 @pytest.fixture(params=["torch", "jax"])
-def example(request, python):
-    return [python, EXAMPLES / f"{request.param}_allreduce.py"]
+def example(request, torch_python):
+    return [torch_python, EXAMPLES / f"{request.param}_allreduce.py"]
 
 
 def test_two_jobs_on_one_host_do_not_meet(pyrun, example):
@@ -38,6 +29,6 @@ def test_two_hosts_under_slurm(slurm, example):
     assert sum_of(2) in salloc.ok(example, timeout=PATIENCE).stdout
 
 
-def test_one_rank_under_torchruns_flags(pyrun, python):
-    job = ["--nproc-per-node", 1, python, EXAMPLES / "torch_allreduce.py"]
+def test_one_rank_under_torchruns_flags(pyrun, torch_python):
+    job = ["--nproc-per-node", 1, torch_python, EXAMPLES / "torch_allreduce.py"]
     assert sum_of(1) in pyrun.ok(job, timeout=PATIENCE).stdout

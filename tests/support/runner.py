@@ -22,6 +22,11 @@ MARK = "TEST_MARK"
 _FOREIGN = ("PYRUN_", "PMI", "OMPI_", "PRTE_", "HYDRA_", "I_MPI_", "MPIEXEC_", "SLURM", "PBS_")
 _FOREIGN += ("LSB_", "PYTHON", "OMP_", "CUDA_", "NO_COLOR", "FORCE_COLOR", "COLUMNS", "LINES")
 
+# pyrun keeps its secret in the configuration folder, and must not write to the developer's. All
+# workers share this one, for each sees the others' universes. Tests call the API in-process too.
+DEVELOPERS_ENV = dict(os.environ)
+os.environ["XDG_CONFIG_HOME"] = f"{sys.prefix}/config"
+
 
 class Runner:
     """`runner("-np", 2, "true")` runs pyrun to its end; the methods do the rest.
