@@ -68,7 +68,7 @@ class Head:
         self.on_start_news: Callable[[Record], None] | None = None
         self._numbers = itertools.count(1)
         self._launches = itertools.count()
-        self._family = os.urandom(4).hex()
+        self._family = os.urandom(16).hex()  # Not to be guessed: PMIx admits ranks by it.
         self._services: set[str] = set()
         self._advancing = False
         self._idle = asyncio.Event()
