@@ -8,7 +8,6 @@ from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.record import Record
 
 WILDCARD = 0xFFFFFFFE  # As a rank: all of its job.
-SOCKET_NAME = "pmix"
 ONE_UNIVERSE = (
     "Open MPI's jobs connect only within one universe: start one with `pyorted start NAME`, "
     "and give each pyrun --universe NAME."
@@ -56,7 +55,9 @@ class DropJob(Record):
 
 
 class Serving(Record):
-    """libpmix now listens on the socket SOCKET_NAME in the folder."""
+    """libpmix now listens on a socket that has no name, but for this descriptor of the host's."""
+
+    descriptor: int
 
 
 class Connected(Record):

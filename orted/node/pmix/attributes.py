@@ -60,7 +60,7 @@ def local_attributes(
     """The rest, for a job whose ranks here are our clients. `locality` describes a CPU set."""
     attributes: list[Attribute] = [
         ("pmix.tmpdir", STRING, folder),
-        ("pmix.nsdir", STRING, job_folder(folder, namespace.name)),
+        ("pmix.nsdir", STRING, job_folder(folder, namespace.job)),
         ("pmix.tdir.rmclean", BOOL, True),
     ]
     for local_rank, seat in enumerate(namespace.map.on(node)):
@@ -82,5 +82,6 @@ def local_attributes(
     return attributes
 
 
-def job_folder(folder: str, name: str) -> str:
-    return f"{folder}/{name}"
+def job_folder(folder: str, job: int) -> str:
+    """Not by the job's name, which admits its ranks, and so must not be on show."""
+    return f"{folder}/{job}"

@@ -86,7 +86,7 @@ class PmixDialect:
         self.family.add(part)
         common = dict.fromkeys(_URI_NAMES, self.family.uri)
         if not _user_places_shared_memory(part):
-            common |= dict.fromkeys(_BACKING_NAMES, f"{self.family.folder}/{launch.name}")
+            common |= dict.fromkeys(_BACKING_NAMES, f"{self.family.folder}/{part.job}")
         self._variables = [common | _prefix(app, launch.spec.env) for app in launch.spec.apps]
 
     def attach(self, rank: "LocalRank", variables: dict[str, str]) -> None:

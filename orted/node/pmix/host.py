@@ -46,10 +46,10 @@ class Host:
 
     def start(self, jobs: list[pmix.Namespace]) -> None:
         self.library.start(self.node, self._folder, Upcalls(self).table())
-        private_socket.replace_listeners(f"{self._folder}/{pmix.SOCKET_NAME}")
+        descriptor = private_socket.replace_listeners(self._folder)
         for namespace in jobs:
             self._add(namespace)
-        self._channel.send(pmix.Serving())
+        self._channel.send(pmix.Serving(descriptor))
 
     def receive(self, message: Record | None) -> None:
         match message:
@@ -82,14 +82,14 @@ class Host:
     def drop(self, name: str) -> None:
         del self.local[name], self._node_ranks[name]
         self.library.deregister(name)
-        litter.remove(job_folder(self._folder, name))
+        litter.remove(job_folder(self._folder, self.known[name].job))
 
     def _add(self, namespace: pmix.Namespace) -> None:
         name, clients = namespace.name, namespace.map.ranks_on(self.node)
         first = max(self._node_ranks.values(), default=0)
         self._node_ranks[name] = first + len(clients)
         self.local[name] = self.known[name] = namespace
-        os.mkdir(job_folder(self._folder, name))
+        os.mkdir(job_folder(self._folder, namespace.job))
         local = local_attributes(namespace, self.node, self._folder, first, self.library.locality)
         self.library.register(name, job_attributes(namespace) + local, clients)
 

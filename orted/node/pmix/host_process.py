@@ -45,8 +45,8 @@ class HostProcess:
                 (os.POSIX_SPAWN_DUP2, stderr.fileno(), 2),
             ]
             argv, env = [sys.executable, "-P", "-c", _BOOT, *sys.path], os.environ | library.env
-            self._pid = os.posix_spawn(argv[0], argv, env, file_actions=actions)
-        shepherds.helpers.add(self._pid)
+            self.pid = os.posix_spawn(argv[0], argv, env, file_actions=actions)
+        shepherds.helpers.add(self.pid)
         self._stderr.setblocking(False)
         asyncio.get_running_loop().add_reader(self._stderr.fileno(), self._read_stderr)
         background(self._connect(ours))
@@ -79,9 +79,9 @@ class HostProcess:
     def _bury(self, _: str) -> None:
         if self._killer:
             self._killer.cancel()
-        os.kill(self._pid, signal.SIGKILL)
-        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-        shepherds.helpers.discard(self._pid)
+        os.kill(self.pid, signal.SIGKILL)
+        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        shepherds.helpers.discard(self.pid)
         self._read_stderr()
         asyncio.get_running_loop().remove_reader(self._stderr.fileno())
         self._stderr.close()

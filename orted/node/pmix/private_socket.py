@@ -2,7 +2,8 @@
 
 libpmix listens on a loopback port, where any user of the machine can pose as one of our ranks, and
 it has no setting for anything else. So its listening descriptor is swapped, under its feet, for a
-unix socket in a folder that only our user can enter. The daemon relays the ranks' connections.
+unix socket. That has no name in any folder, for containers often share /dev/shm: the only way to it
+is through our entry in /proc, by which the daemon relays the ranks' connections.
 """
 
 import os
@@ -15,10 +16,15 @@ from pyrun.protocol.errors import PyrunError
 EVENT_SETTINGS = {"EVENT_NOEPOLL": "1"}
 
 
-def replace_listeners(path: str) -> None:
-    """Call it right after PMIx_server_init, before any job is known that could be posed as."""
+def replace_listeners(folder: str) -> int:
+    """Call it right after PMIx_server_init, before any job is known that could be posed as.
+
+    Returns the descriptor whose path in /proc leads to the new socket.
+    """
     with socket.socket(socket.AF_UNIX) as private:
-        private.bind(path)
+        private.bind(path := f"{folder}/socket")
+        handle = os.open(path, os.O_PATH)
+        os.unlink(path)
         private.listen(socket.SOMAXCONN)
         private.setblocking(False)
         listeners = [(number, each) for number, each in _network_sockets() if _listens(each)]
@@ -28,13 +34,14 @@ def replace_listeners(path: str) -> None:
     # A thread that already waits for the old socket is woken by its shutdown, but goes back to
     # sleep for seconds, deaf to the new one, unless it finds a connection there.
     with socket.socket(socket.AF_UNIX) as knock:
-        knock.connect(path)
+        knock.connect(f"/proc/self/fd/{handle}")
     for _, each in [*listeners, *_network_sockets()]:  # Whoever slipped in meanwhile goes too.
         with each:
             try:
                 each.shutdown(socket.SHUT_RDWR)
             except OSError:
                 pass
+    return handle
 
 
 def _network_sockets() -> Iterator[tuple[int, socket.socket]]:

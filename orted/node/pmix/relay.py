@@ -32,14 +32,16 @@ class _End(asyncio.Protocol):
             self.other.transport.resume_reading()
 
 
-async def relay(connection: socket.socket, path: str) -> None:
+async def relay(connection: socket.socket, greeting: bytes, path: str) -> None:
+    """`greeting` has been read from the connection already."""
     loop = asyncio.get_running_loop()
     rank, server = _End(), _End()
     rank.other, server.other = server, rank
     try:
-        # In this order nothing can arrive too early: the rank speaks first.
+        # In this order nothing can arrive too early: each end waits for an answer to the greeting.
         await loop.create_unix_connection(lambda: server, path)
         await loop.connect_accepted_socket(lambda: rank, connection)
+        rank.data_received(greeting)
         await asyncio.wait([rank.closed, server.closed], return_when=asyncio.FIRST_COMPLETED)
     except OSError:
         pass  # The host is gone, which is reported where that is seen.

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from pyrun.orted.node.part import Part
 
 _REMEDY = "Name a libpmix that works with --pmix-library."
+_PATIENCE = 60.0  # Seconds, for a connection's first words.
+_MAX_GREETING = 4096
 _MAX_REMEMBERED = 256  # Messages, so as to show only once those that every rank logs.
 
 
@@ -38,6 +40,7 @@ class Server:
         self._folder = folder
         self._host: HostProcess | None = None
         self._library = ""
+        self._socket_path = ""
         self._serving = False
         self._gone = asyncio.Event()
         self._early: list[Callable[[], object]] = []  # What waits for the host to serve.
@@ -53,19 +56,43 @@ class Server:
         try:
             with socket.socket(fileno=os.dup(listener)) as port:
                 connection, _ = port.accept()
-            if peer_user(connection) != os.geteuid() or self._gone.is_set():
+            if peer_user(connection) == os.geteuid():
+                background(self._admit(connection))
+            else:
                 connection.close()
-                return True
-            if self._host is None:
-                self._start()
         except (BlockingIOError, ConnectionError):
             return True
         except OSError as error:
-            self._fail(f"The PMIx server cannot take a rank's connection: {error.strerror}.")
+            self._cannot_take(error)
             return False
-        path = f"{self._folder}/{pmix.SOCKET_NAME}"
-        self._when_serving(lambda: background(relay(connection, path)))
         return True
+
+    async def _admit(self, connection: socket.socket) -> None:
+        """A container may have our user id and our loopback, but lacks the job's random name.
+
+        Every version of libpmix begins by sending that name, in one write.
+        """
+        try:
+            connection.setblocking(False)
+            async with asyncio.timeout(_PATIENCE):
+                greeting = await asyncio.get_running_loop().sock_recv(connection, _MAX_GREETING)
+        except OSError:
+            greeting = b""
+        names = (encode(part.launch.name) + b"\0" for part in self._parts.values())
+        if self._gone.is_set() or not any(name in greeting for name in names):
+            connection.close()
+            return
+        try:
+            if self._host is None:
+                self._start()
+        except OSError as error:
+            connection.close()
+            self._cannot_take(error)
+            return
+        self._when_serving(lambda: background(relay(connection, greeting, self._socket_path)))
+
+    def _cannot_take(self, error: OSError) -> None:
+        self._fail(f"The PMIx server cannot take a rank's connection: {error.strerror}.")
 
     def add(self, part: "Part") -> None:
         if self._gone.is_set():
@@ -129,7 +156,8 @@ class Server:
 
     def _receive(self, message: Record) -> None:
         match message:
-            case pmix.Serving():
+            case pmix.Serving(descriptor) if self._host:
+                self._socket_path = f"/proc/{self._host.pid}/fd/{descriptor}"
                 self._serving = True
                 while self._early:
                     self._early.pop(0)()
