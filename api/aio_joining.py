@@ -32,8 +32,9 @@ async def init() -> AsyncRank:
 async def _link(environ: Mapping[str, str]) -> StreamLink:
     link = StreamLink(DAEMON)
     # A world of one has to start its daemon first, which takes a while.
-    connection = (
+    connection, password = (
         await asyncio.to_thread(connect, environ) if is_alone(environ) else connect(environ)
     )
     await attach(link, socket.socket(fileno=connection.detach()))
+    link.send(password)
     return link

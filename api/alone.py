@@ -35,7 +35,7 @@ class _OwnUniverse:
             self._channel.send(
                 client.Create(name, [], UniverseSettings()), client.Submit(_TICKET, spec)
             )
-            self.socket_name = self._await_stand_in()
+            self.rank_access = self._await_stand_in()
         except BaseException:
             self._dismiss()
             raise
@@ -43,11 +43,11 @@ class _OwnUniverse:
         atexit.register(self._finish)
 
     def _await_stand_in(self) -> str:
-        name, reading = "", False
-        while not (name and reading):
+        access, reading = "", False
+        while not (access and reading):
             match self._channel.receive():
                 case client.Printed(stream=1, data=data):
-                    name = data.decode().strip()
+                    access = data.decode().strip()
                 case client.InputWanted():
                     reading = True
                 case client.Ready(refusal) if refusal:
@@ -55,7 +55,7 @@ class _OwnUniverse:
                 case client.Finished(_, result):
                     cause = " ".join(failure.detail for failure in result.failures)
                     raise DisconnectedError(f"A world of one could not be started. {cause}")
-        return name
+        return access
 
     def _relay_output(self) -> None:
         """That of spawned jobs, and why they failed."""
@@ -101,8 +101,9 @@ _universe: _OwnUniverse | None = None
 _starting = threading.Lock()
 
 
-def socket_name() -> str:
+def rank_access() -> str:
+    """What a launcher would have put in RANK_SOCKET_VARIABLE."""
     global _universe
     with _starting:
         _universe = _universe or _OwnUniverse()
-        return _universe.socket_name
+        return _universe.rank_access

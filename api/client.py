@@ -5,22 +5,30 @@ import socket
 import sys
 
 from pyrun.protocol import local
+from pyrun.protocol.admission import Challenge, Proof, Response
 from pyrun.protocol.calls import Call, Reply
 from pyrun.protocol.channel import Channel
-from pyrun.protocol.errors import NotFoundError, WaitTimeoutError
+from pyrun.protocol.errors import AccessError, NotFoundError, WaitTimeoutError
 from pyrun.protocol.record import Record
 
 _HEAD_FD = 3
+_PATIENCE = 60.0  # Seconds, for a head that is busy with a large job.
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[1:]; "
     f"from pyrun.orted.head.boot import become_head; become_head({_HEAD_FD})"
 )
 
 
-def connect(universe: str) -> Channel:
+def connect(universe: str, timeout: float = _PATIENCE) -> Channel:
     """The head of that name on this host, or the one that a contact file leads to."""
     if "/" not in universe and (connection := local.connect("head", universe)):
-        return Channel(connection, f"the head of {universe}")
+        channel = Channel(connection, f"the head of {universe}")
+        try:
+            _authenticate(channel, universe, timeout)
+        except BaseException:
+            channel.close()
+            raise
+        return channel
     if "/" in universe or os.path.isfile(universe):
         from pyrun.tunnel import open_tunnel
 
@@ -31,6 +39,31 @@ def connect(universe: str) -> Channel:
         f"Start it with `pyorted start {universe}`"
         + (f", or use one of {', '.join(running)}." if running else "."),
     )
+
+
+def _authenticate(channel: Channel, universe: str, timeout: float) -> None:
+    """The head proves itself first: whoever merely holds its name gets only a random number."""
+    from pyrun.protocol import secret
+
+    ours, nonce = secret.load(), secret.new_nonce()
+    channel.send(Challenge(nonce))
+    match channel.receive(timeout):
+        case None:
+            raise WaitTimeoutError(
+                f"There was no answer from {channel.peer} in {timeout:g} s.",
+                f"If it hangs, kill it with `pyorted stop --force {universe}`.",
+            )
+        case Response(theirs, proof) if local.matches(
+            proof, secret.proof(ours, "head", universe, (nonce, theirs))
+        ):
+            channel.send(Proof(secret.proof(ours, "client", universe, (nonce, theirs))))
+        case _:
+            raise AccessError(
+                f"The process that holds the name {universe} does not know the secret in "
+                f"{secret.path()}.",
+                "If it is yours, use the HOME and XDG_CONFIG_HOME that it was started with, or "
+                f"end it with `pyorted stop --force {universe}`.",
+            )
 
 
 def start_head(stderr: int = 2) -> tuple[Channel, int]:

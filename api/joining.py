@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from pyrun.line import BlockingLine
 from pyrun.protocol import local
+from pyrun.protocol.admission import Password
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.errors import DisconnectedError, UsageError
 from pyrun.rank import Rank
@@ -43,7 +44,7 @@ def init() -> Rank:
     with _joining:
         if _me is None:
             environ = identity()
-            line = BlockingLine(lambda: Channel(connect(environ), DAEMON), *caller(environ))
+            line = BlockingLine(lambda: _channel(environ), *caller(environ))
             if not is_alone(environ):
                 line.connect()
             _me = Rank(line, environ)
@@ -80,21 +81,29 @@ def caller(environ: Mapping[str, str]) -> tuple[int, int]:
     return int(environ["PYRUN_JOB"]), int(environ["PYRUN_RANK"])
 
 
-def connect(environ: Mapping[str, str]) -> _socket.socket:
+def connect(environ: Mapping[str, str]) -> tuple[_socket.socket, Password]:
+    """A connection to the daemon, and the first thing to send on it."""
     if is_alone(environ):
-        from pyrun.alone import socket_name
+        from pyrun.alone import rank_access
 
-        name = socket_name()
+        access = local.RankAccess(rank_access())
     else:
-        name = environ[local.RANK_SOCKET_VARIABLE]
-    connection = local.connect("node", name)
+        access = local.RankAccess(environ[local.RANK_SOCKET_VARIABLE])
+    connection = local.connect("node", access.node)
     if connection is None:
         raise DisconnectedError(
             f"Rank {environ['PYRUN_RANK']} cannot reach its node daemon: the job is over, or this "
             "process runs as another user or in another network namespace.",
             "Give a container the host's network; outside a job, unset the PYRUN_ variables.",
         )
-    return connection
+    return connection, Password(access.password)
+
+
+def _channel(environ: Mapping[str, str]) -> Channel:
+    connection, password = connect(environ)
+    channel = Channel(connection, DAEMON)
+    channel.send(password)
+    return channel
 
 
 def _refuse_other_launchers(environ: Mapping[str, str], names: tuple[str, ...], size: str) -> None:

@@ -17,6 +17,8 @@ from pyrun.protocol.record import Record
 
 _KEEPALIVE = 15  # Seconds between probes, of which Linux sends 9.
 _UNIX_BUFFER = 1 << 20  # A frame of output fits, so each costs its reader one wake-up.
+_STRANGERS_BYTES = 4096
+_STRANGERS_SECONDS = 60.0
 
 
 def _ignore(_: object) -> None:
@@ -70,6 +72,18 @@ class StreamLink(Link, asyncio.Protocol):
         self._greeted = False
         self._backed_up = False
         self._lost = asyncio.Event()
+        self._probation: asyncio.TimerHandle | None = None
+        self._allowance = _STRANGERS_BYTES
+
+    def distrust(self) -> None:
+        """Until `trust`, the peer has yet to show who it is, in little time and few bytes."""
+        later = asyncio.get_running_loop().call_later
+        self._probation = later(_STRANGERS_SECONDS, self.abort, "It did not say who it is.")
+
+    def trust(self) -> None:
+        if self._probation:
+            self._probation.cancel()
+            self._probation = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -98,8 +112,14 @@ class StreamLink(Link, asyncio.Protocol):
                     self.on_hello()
         except PyrunError as error:
             self.abort(str(error))
+        if self._probation:
+            self._allowance -= len(data)
+            if self._allowance < 0:
+                self.abort("It did not say who it is.")
 
     def connection_lost(self, error: Exception | None) -> None:
+        if self._probation:
+            self._probation.cancel()
         self._lost.set()
         if not self.closed:
             self.closed = True

@@ -2,11 +2,14 @@
 
 They are abstract unix sockets. These leave no file behind after a crash and do not care how long
 TMPDIR is, but have no permissions either, so both ends ask the kernel who the other one is.
+That keeps other users out. Against a container with our user id, a head and its clients go on to
+prove that they know the user's secret (secret.py), and a rank gives its daemon's password.
 """
 
 import _socket
 import os
 import struct
+from _operator import _compare_digest  # That of `hmac`, which would load OpenSSL.
 from typing import TYPE_CHECKING
 
 from pyrun.protocol.errors import AccessError, AlreadyExistsError, UsageError
@@ -15,8 +18,32 @@ if TYPE_CHECKING:
     import socket
 
 MAX_NAME = 64
-RANK_SOCKET_VARIABLE = "PYRUN_RANK_SOCKET"  # Holds the name of a rank's "node" socket.
+RANK_SOCKET_VARIABLE = "PYRUN_RANK_SOCKET"  # Holds a RankAccess.
 _CREDENTIALS = struct.Struct("iII")
+
+
+class RankAccess:
+    """How ranks reach their daemon. Anybody can list the sockets' names, but not the password.
+
+    It is in their environment, and so reaches a container that has none of the user's files.
+    inside/last_words.py reads it too.
+    """
+
+    def __init__(self, text: str) -> None:
+        self.node, _, rest = text.partition(".")
+        self.notices, _, self.password = rest.partition(".")
+
+    @staticmethod
+    def new_text() -> str:
+        return ".".join(os.urandom(size).hex() for size in (8, 8, 16))
+
+    def admits(self, password: bytes) -> bool:
+        return matches(password, self.password.encode())
+
+
+def matches(given: bytes, expected: bytes) -> bool:
+    """In a time that tells nothing of `expected`."""
+    return _compare_digest(given, expected)
 
 
 def _prefix(kind: str) -> str:

@@ -207,17 +207,7 @@ def stop(universe: str | None, force: bool, as_json: bool) -> None:
     if not universe:
         raise UsageError("No universe is named.", "Give its name: `pyorted status` lists them.")
     name = universes.resolve(universe)
-    with universes.connect(name) as channel:
-        pid = local.peer_pid(channel.connection)
-        if pid == os.getpid():  # The other end is our own tunnel to another host.
-            pid = 0
-        if not force:
-            _ask_to_stop(channel, name)
-        elif pid:
-            with suppress(ProcessLookupError):  # It was stopping already.
-                os.kill(pid, signal.SIGKILL)
-        else:
-            raise UsageError("--force needs the head's process.", "Run it on the head's host.")
+    pid = _kill(name) if force else _ask_to_stop(name)
     while pid and _is_alive(pid):  # Its name is free only once it has exited.
         time.sleep(0.005)
     if as_json:
@@ -226,17 +216,35 @@ def stop(universe: str | None, force: bool, as_json: bool) -> None:
         show(cell(f"The universe {name} has stopped."))
 
 
-def _ask_to_stop(channel: Channel, name: str) -> None:
-    try:
-        universes.ask(channel, StopUniverse())
-        while True:
-            channel.receive()
-    except DisconnectedError:
-        pass
-    except WaitTimeoutError as error:
-        raise WaitTimeoutError(
-            error.message, f"Kill it with `pyorted stop --force {name}`."
-        ) from None
+def _ask_to_stop(name: str) -> int:
+    """Returns the head's pid, or 0 if it is out of our sight."""
+    with universes.connect(name) as channel:
+        pid = local.peer_pid(channel.connection)
+        try:
+            universes.ask(channel, StopUniverse())
+            while True:
+                channel.receive()
+        except DisconnectedError:
+            return 0 if pid == os.getpid() else pid  # Our own tunnel to another host.
+        except WaitTimeoutError as error:
+            raise WaitTimeoutError(
+                error.message, f"Kill it with `pyorted stop --force {name}`."
+            ) from None
+
+
+def _kill(name: str) -> int:
+    """Without a word to the head, which may hang, or have a secret that we have lost."""
+    pid = 0
+    if "/" not in name and (connection := local.connect("head", name)):
+        with closing(connection):
+            pid = local.peer_pid(connection)
+    else:
+        client.connect(name).close()  # It raises if there is no such universe.
+    if not pid:
+        raise UsageError("--force needs the head's process.", "Run it on the head's host.")
+    with suppress(ProcessLookupError):  # It was stopping already.
+        os.kill(pid, signal.SIGKILL)
+    return pid
 
 
 def _is_alive(pid: int) -> bool:

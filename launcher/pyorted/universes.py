@@ -21,6 +21,7 @@ Command = Callable[..., Any]
 ANSWER_TIMEOUT = 15.0
 NONE_RUNNING = "No universe of yours is running on this host."
 _MOST_LISTED = 8
+_COMPLETION_TIMEOUT = 1.0
 
 
 def resolve(universe: str) -> str:
@@ -58,8 +59,8 @@ def _only(names: list[str]) -> str:
     return names[0]
 
 
-def connect(universe: str | None) -> "closing[Channel]":
-    return closing(client.connect(choose(universe)))
+def connect(universe: str | None, timeout: float = ANSWER_TIMEOUT) -> "closing[Channel]":
+    return closing(client.connect(choose(universe), timeout))
 
 
 def ask(channel: Channel, request: Record, timeout: float | None = ANSWER_TIMEOUT) -> Any:
@@ -84,7 +85,7 @@ def survey(universe: str | None, look: Callable[[Channel], T]) -> Iterator[T]:
 def peek(universe: str | None, look: Callable[[Channel], T]) -> T | None:
     """For completion, which must never print an error."""
     try:
-        with connect(universe) as channel:
+        with connect(universe, _COMPLETION_TIMEOUT) as channel:
             return look(channel)
     except PyrunError:
         return None

@@ -9,6 +9,7 @@ from typing import NoReturn
 from pyrun.orted import running
 from pyrun.orted.early import EarlyShepherd
 from pyrun.orted.head.clients import Client
+from pyrun.orted.head.gate import Gate
 from pyrun.orted.head.head import Head
 from pyrun.orted.head.this_host import is_this_host
 from pyrun.orted.node.daemon import Daemon
@@ -78,9 +79,10 @@ async def serve(head: Head, tell: Callable[[Record], None]) -> None:
     if head.notice:
         tell(Notice(head.notice))
     try:
+        gate = Gate(create, lambda link: Client(head, link))
         listener = local.listen("head", create.name)
         listener.setblocking(False)
-        asyncio.get_running_loop().add_reader(listener, _accept, head, listener)
+        asyncio.get_running_loop().add_reader(listener, _accept, gate, listener)
         nodes = [] if root.name == NO_NODE else [root.info("")]
         others = [host for host in head.nodes.hosts if host.name != root.name]
         if others or create.contact_file:
@@ -112,14 +114,9 @@ async def _see_off(links: list[Link]) -> None:
         await asyncio.wait([running.background(link.flushed()) for link in links], timeout=2)
 
 
-def _accept(head: Head, listener: socket.socket) -> None:
+def _accept(gate: Gate, listener: socket.socket) -> None:
     try:
         connection, _ = listener.accept()
     except OSError:
         return
-    if local.is_ours(connection):
-        link = StreamLink("the client")
-        Client(head, link)
-        running.background(attach(link, connection))
-    else:
-        connection.close()
+    gate.receive(connection)

@@ -1,7 +1,7 @@
 """A failing Python rank's notice to its daemon. rank_hook.py loads this once there is a failure.
 
-The notice is one datagram: "JOB RANK KIND STATUS TIME", a newline, and a text for the report.
-orted/node/notices.py receives it.
+The notice is one datagram: "PASSWORD JOB RANK KIND STATUS TIME", a newline, and a text for the
+report. orted/node/notices.py receives it.
 """
 
 from __future__ import annotations
@@ -24,9 +24,10 @@ _PATIENCE = 2.0  # For a daemon that is too busy to take the notice.
 
 
 class LastWords:
-    def __init__(self, socket_name: str, job: str, rank: str) -> None:
-        self._address = f"\0pyrun/{os.geteuid()}/notices/{socket_name}"
-        self._sender = f"{job} {rank}"
+    def __init__(self, access: str, job: str, rank: str) -> None:
+        name, _, password = access.partition(".")[2].partition(".")  # See protocol/local.py.
+        self._address = f"\0pyrun/{os.geteuid()}/notices/{name}"
+        self._sender = f"{password} {job} {rank}"
         self._time = time.time()
 
     def uncaught(self) -> None:

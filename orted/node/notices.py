@@ -1,7 +1,7 @@
 """Hears Python ranks say that they have failed, which may be long before they exit.
 
 It sits among the dialects. The notices are written by inside/last_words.py, which finds our socket
-by the name of the rank API's.
+and our password in the rank API's variable.
 """
 
 import _socket
@@ -9,7 +9,7 @@ import asyncio
 import os
 from typing import TYPE_CHECKING
 
-from pyrun.protocol.local import RANK_SOCKET_VARIABLE
+from pyrun.protocol.local import RANK_SOCKET_VARIABLE, RankAccess
 
 if TYPE_CHECKING:
     from pyrun.orted.node.daemon import Daemon
@@ -22,12 +22,13 @@ _CREDENTIALS_SIZE = 12  # The sender's pid, uid and gid.
 class _Box:
     """One daemon's socket for the ranks of all its jobs."""
 
-    def __init__(self, daemon: "Daemon", name: str) -> None:
+    def __init__(self, daemon: "Daemon", access: RankAccess) -> None:
         self._daemon = daemon
+        self._access = access
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         self._socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
-        self._socket.bind(f"\0pyrun/{os.geteuid()}/notices/{name}")
+        self._socket.bind(f"\0pyrun/{os.geteuid()}/notices/{access.notices}")
         asyncio.get_running_loop().add_reader(self._socket.fileno(), self.read)
 
     def read(self) -> None:
@@ -38,7 +39,8 @@ class _Box:
             except BlockingIOError:
                 return
             pid, uid, _ = memoryview(attached[0][2]).cast("I")
-            if uid == os.geteuid():
+            password, _, notice = notice.partition(b" ")
+            if uid == os.geteuid() and self._access.admits(password):
                 self._take(notice, pid)
 
     def _take(self, notice: bytes, pid: int) -> None:
@@ -63,7 +65,7 @@ class Notices:
 
     def attach(self, rank: "LocalRank", variables: dict[str, str], /) -> None:
         if self._daemon not in _boxes:
-            _boxes[self._daemon] = _Box(self._daemon, variables[RANK_SOCKET_VARIABLE])
+            _boxes[self._daemon] = _Box(self._daemon, RankAccess(variables[RANK_SOCKET_VARIABLE]))
 
     def rank_ended(self, rank: "LocalRank", /) -> None:
         _boxes[self._daemon].read()

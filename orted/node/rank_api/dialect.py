@@ -1,7 +1,6 @@
-"""What every job gets of the rank API: the name of a socket. The rest loads when it is used."""
+"""What every job gets of the rank API: the way to a socket. The rest loads when it is used."""
 
 import asyncio
-import os
 from typing import TYPE_CHECKING
 
 from pyrun.protocol import local
@@ -16,10 +15,11 @@ class Door:
     """One daemon's socket for the ranks of all its jobs."""
 
     def __init__(self, daemon: "Daemon") -> None:
-        self.name = os.urandom(12).hex()
+        self.variable = local.RankAccess.new_text()
+        self._access = local.RankAccess(self.variable)
         self.server: Server | None = None
         self._daemon = daemon
-        self._listener = local.listen("node", self.name)
+        self._listener = local.listen("node", self._access.node)
         asyncio.get_running_loop().add_reader(self._listener, self.open)
 
     def open(self) -> None:
@@ -27,7 +27,7 @@ class Door:
 
         if self.server is None:
             asyncio.get_running_loop().remove_reader(self._listener)
-            self.server = Server(self._daemon, self._listener)
+            self.server = Server(self._daemon, self._listener, self._access)
 
 
 _doors: dict["Daemon", Door] = {}
@@ -50,7 +50,7 @@ class RankApi:
         self._door = _door_of(part.daemon)
 
     def attach(self, rank: "LocalRank", variables: dict[str, str], /) -> None:
-        variables[local.RANK_SOCKET_VARIABLE] = self._door.name
+        variables[local.RANK_SOCKET_VARIABLE] = self._door.variable
 
     def rank_ended(self, rank: "LocalRank", /) -> None:
         if self._door.server:

@@ -12,10 +12,12 @@ from pyrun.orted.node.rank_api.relay import relay
 from pyrun.orted.node.rank_api.wakefulness import Wakefulness
 from pyrun.orted.running import background
 from pyrun.protocol import local, names, rank, registry, services
+from pyrun.protocol.admission import Password
 from pyrun.protocol.calls import HEAD, Call, Cancel
-from pyrun.protocol.errors import DisconnectedError, ProtocolError
+from pyrun.protocol.errors import AccessError, DisconnectedError, ProtocolError
 from pyrun.protocol.link import StreamLink, attach
 from pyrun.protocol.record import Record
+from pyrun.protocol.text import encode
 
 if TYPE_CHECKING:
     from pyrun.orted.node.daemon import Daemon
@@ -47,8 +49,9 @@ def _own_topology() -> Record:
 
 
 class Server:
-    def __init__(self, daemon: "Daemon", listener: socket.socket) -> None:
+    def __init__(self, daemon: "Daemon", listener: socket.socket, access: local.RankAccess) -> None:
         self._daemon = daemon
+        self._access = access
         self._jobs: dict[int, Job] = {}
         self._wakefulness = Wakefulness()
         exchange = daemon.exchange
@@ -83,6 +86,14 @@ class Server:
 
     def _new_link(self) -> StreamLink:
         link = StreamLink("a rank")
+        link.distrust()
+        link.on_message = partial(self._check, link)
+        return link
+
+    def _check(self, link: StreamLink, first: Record) -> None:
+        if not (isinstance(first, Password) and self._access.admits(encode(first.text))):
+            raise AccessError("A rank must begin with its daemon's password.")
+        link.trust()
         session = self._daemon.exchange.session(link.send)
 
         def receive(message: Record) -> None:
@@ -93,7 +104,6 @@ class Server:
 
         link.on_message = receive
         link.on_close = lambda _: session.close()
-        return link
 
     def _job(self, number: int | None) -> Job:
         if number is None or number not in self._daemon.parts:
