@@ -48,7 +48,7 @@ bench: $(VENV)/bench/.installed mpi
 	$(VENV)/bench/bin/python -m benchmarks.run $(ONLY)
 
 acceptance: $(VENV)/.installed-tools mpi
-	$(BIN)/pytest tests/acceptance
+	$(BIN)/pytest tests/acceptance $(ACCEPTANCE)
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
