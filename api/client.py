@@ -45,7 +45,7 @@ def _authenticate(channel: Channel, universe: str, timeout: float) -> None:
     """The head proves itself first: whoever merely holds its name gets only a random number."""
     from pyrun.protocol import secret
 
-    ours, nonce = secret.load(), secret.new_nonce()
+    prover, nonce = secret.Prover(universe), secret.new_nonce()
     channel.send(Challenge(nonce))
     match channel.receive(timeout):
         case None:
@@ -53,10 +53,8 @@ def _authenticate(channel: Channel, universe: str, timeout: float) -> None:
                 f"There was no answer from {channel.peer} in {timeout:g} s.",
                 f"If it hangs, kill it with `pyorted stop --force {universe}`.",
             )
-        case Response(theirs, proof) if local.matches(
-            proof, secret.proof(ours, "head", universe, (nonce, theirs))
-        ):
-            channel.send(Proof(secret.proof(ours, "client", universe, (nonce, theirs))))
+        case Response(theirs, proof) if local.matches(proof, prover.proof("head", (nonce, theirs))):
+            channel.send(Proof(prover.proof("client", (nonce, theirs))))
         case _:
             raise AccessError(
                 f"The process that holds the name {universe} does not know the secret in "

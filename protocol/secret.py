@@ -88,12 +88,17 @@ def new_nonce() -> bytes:
     return os.urandom(_SIZE)
 
 
-def proof(
-    secret: bytes, side: Literal["head", "client"], universe: str, nonces: tuple[bytes, bytes]
-) -> bytes:
-    """It holds for one side of one connection, and cannot be relayed to another head."""
-    facts = ["pyrun local", side, _network(), universe, *(nonce.hex() for nonce in nonces)]
-    return hmac.digest(secret, "\n".join(facts).encode(), "sha256")
+class Prover:
+    """Makes the proofs for one universe on this host. It reads all that it needs at once."""
+
+    def __init__(self, universe: str) -> None:
+        self._secret = load()
+        self._subject = f"pyrun local\n{_network()}\n{universe}"
+
+    def proof(self, side: Literal["head", "client"], nonces: tuple[bytes, bytes]) -> bytes:
+        """It holds for one side of one connection, and cannot be relayed to another head."""
+        facts = [self._subject, side, *(nonce.hex() for nonce in nonces)]
+        return hmac.digest(self._secret, "\n".join(facts).encode(), "sha256")
 
 
 def _network() -> str:

@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from pyrun.orted import running
 from pyrun.protocol import local
@@ -12,13 +13,16 @@ from pyrun.protocol.errors import AccessError
 from pyrun.protocol.link import Link, StreamLink, attach
 from pyrun.protocol.record import Record
 
+if TYPE_CHECKING:
+    from pyrun.protocol.secret import Prover
+
 
 class Gate:
     def __init__(self, create: Create, admit: Callable[[Link], object]) -> None:
         """A head that has its creator for a client leaves the secret alone until another comes."""
         self._universe = create.name
         self._admit = admit
-        self._secret = b""
+        self._prover: Prover | None = None
         if create.detached:  # It may outlast the login that lets it read the user's files.
             try:
                 self._load()
@@ -36,25 +40,25 @@ class Gate:
         link.on_message = partial(self._respond, link)
         running.background(attach(link, connection))
 
-    def _load(self) -> None:
-        from pyrun.protocol import secret
+    def _load(self) -> "Prover":
+        from pyrun.protocol.secret import Prover
 
-        self._secret = self._secret or secret.load()
+        self._prover = self._prover or Prover(self._universe)
+        return self._prover
 
     def _respond(self, link: StreamLink, message: Record) -> None:
-        from pyrun.protocol import secret
+        from pyrun.protocol.secret import new_nonce
 
         if not isinstance(message, Challenge):
             raise AccessError("A client must begin with a challenge.")
         try:
-            self._load()
+            prover = self._load()
         except AccessError:
             link.send(Response(b"", b""))
             raise
-        nonces = message.nonce, secret.new_nonce()
-        link.send(Response(nonces[1], secret.proof(self._secret, "head", self._universe, nonces)))
-        expected = secret.proof(self._secret, "client", self._universe, nonces)
-        link.on_message = partial(self._check, link, expected)
+        nonces = message.nonce, new_nonce()
+        link.send(Response(nonces[1], prover.proof("head", nonces)))
+        link.on_message = partial(self._check, link, prover.proof("client", nonces))
 
     def _check(self, link: StreamLink, expected: bytes, message: Record) -> None:
         if not (isinstance(message, Proof) and local.matches(message.proof, expected)):

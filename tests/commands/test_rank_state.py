@@ -146,6 +146,7 @@ def test_a_start_imports_nothing_heavy(pyrun):
     imported = [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
     assert imported.count("asyncio") == 1  # By the head, and not by the client.
     heavy = {"click", "cryptography", "dataclasses", "importlib.metadata", "pyhwloc", "rich"}
+    heavy.add("hmac")  # A plain job has no use for the secret.
     if sys.version_info >= (3, 14):
         heavy.remove("dataclasses")  # asyncio imports it.
     assert heavy.isdisjoint(imported)
