@@ -30,7 +30,8 @@ def test_torch_distributed_on_one_host(preloading, torch_python):
     result = preloading.ok(
         "-np", 3, torch_python, EXAMPLES / "torch_allreduce.py", timeout=PATIENCE
     )
-    assert (result.stdout, result.stderr) == (sum_of(3), "")
+    said = [line for line in result.stdout.splitlines(True) if not line.startswith("[Gloo]")]
+    assert (said, result.stderr) == ([sum_of(3)], "")
 
 
 def test_torch_distributed_on_two_hosts(cluster, torch_python):
