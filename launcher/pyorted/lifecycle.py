@@ -9,7 +9,7 @@ import click
 
 from pyrun import client
 from pyrun.launcher.daemon_flags import DAEMON_FLAGS
-from pyrun.launcher.messages import STDERR, printable, write_text
+from pyrun.launcher.messages import STDERR, printable, say, write_text
 from pyrun.launcher.options import Options
 from pyrun.launcher.placement_flags import HOST_FLAGS, placement_options
 from pyrun.launcher.pyorted import universes
@@ -30,6 +30,7 @@ from pyrun.protocol.channel import Channel
 from pyrun.protocol.client import Create, Ready, Starting, Step
 from pyrun.protocol.errors import DisconnectedError, UsageError, WaitTimeoutError
 from pyrun.protocol.hostlist import fold
+from pyrun.protocol.notices import Notice
 from pyrun.protocol.phrases import counted
 from pyrun.protocol.status import GetStatus, NodeStatus, Status, StopUniverse
 from pyrun.settings import read_settings
@@ -117,6 +118,8 @@ def _await_ready(channel: Channel, log: str, verbose: bool) -> None:
         while not isinstance(message := channel.receive(), Ready):
             if isinstance(message, Starting) and progress:
                 write_text(f"\rpyorted: starting daemons: {message.up} of {message.total} are up")
+            elif isinstance(message, Notice):
+                say(message.text, "pyorted")
             elif isinstance(message, Step):
                 write_text(f"pyorted: {message.time - began:7.3f} s  {printable(message.text)}\n")
     except DisconnectedError:

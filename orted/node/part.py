@@ -244,7 +244,8 @@ class Part:
         self._report_started()
         self._clear_scratch()
         failed = self.judge.failures or self.stopping
-        if failed and self._starter and self._starter.buffering and served_by_pmix(self):
+        family = family_of(self) if failed else None
+        if family and family.in_use and self._starter and self._starter.buffering:
             self._notes.append(HIDDEN_OPEN_MPI)
         if failed and self.daemon.in_step:
             # If Slurm's SIGTERM ended the ranks, the head must hear of that before it concludes.
@@ -305,7 +306,3 @@ class Part:
 
     def _emit(self, stream: Stream, data: bytes) -> None:
         self._up(tree.Output(self.job, stream.rank, stream.number, self.daemon.now(), data))
-
-
-def served_by_pmix(part: Part) -> bool:
-    return bool((family := family_of(part)) and family._server)

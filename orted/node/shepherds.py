@@ -12,6 +12,7 @@ from typing import Any
 from pyrun.orted.early import EarlyShepherd
 from pyrun.orted.inside import orders
 from pyrun.orted.inside.descendants import kill_descendants
+from pyrun.orted.inside.signals import FOR_RANKS
 
 # It starts by path, so that it costs no site-packages and needs none. It makes its own session,
 # which the posix_spawn of conda's and uv's Pythons cannot do for it.
@@ -55,7 +56,8 @@ class Shepherd:
                 *((os.POSIX_SPAWN_DUP2, each, number) for number, each in enumerate(stdio)),
                 (os.POSIX_SPAWN_DUP2, theirs.fileno(), orders.PMI_FD),
             ]
-            pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=actions)
+            held = FOR_RANKS  # Until it has its handlers.
+            pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=actions, setsigmask=held)
             return cls(pid, ours.detach())
 
     def send(self, message: tuple[Any, ...], descriptors: Sequence[int] = ()) -> None:

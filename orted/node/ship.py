@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+import zlib
 
 from pyrun.orted.inside import litter
 from pyrun.protocol.errors import PyrunError
@@ -12,11 +13,14 @@ Unpacked = tuple[str, dict[str, int]]  # The folder, and each file's time of cha
 
 
 def unpack(files: list[ShippedFile], launch_name: str) -> Unpacked:
-    """Write the files to a new folder, which the shepherd clears when the job ends."""
+    """Write the files to a new folder, which the shepherd clears when the job ends.
+
+    The launch's name admits to PMIx, so the folder's must not give it away.
+    """
     folder, shipped = "", {}
     earlier = int(time.time()) - 2  # So that any write shows, however coarse the clock.
     try:
-        folder = _make_folder(f"pyrun-ship-{launch_name}")
+        folder = _make_folder(f"pyrun-ship-{zlib.crc32(launch_name.encode()):08x}")
         for file in files:
             name = os.path.basename(file.name)
             with open(path := os.path.join(folder, name), "xb") as copy:

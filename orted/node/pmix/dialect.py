@@ -45,6 +45,10 @@ class Family:
         self.uri = f"{SERVER_NAMESPACE}.0;tcp4://127.0.0.1:{self._listener.getsockname()[1]}"
         asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
 
+    @property
+    def in_use(self) -> bool:
+        return self._server is not None
+
     def server(self) -> "Server":
         if self._server is None:
             from pyrun.orted.node.pmix.server import Server

@@ -7,7 +7,6 @@ libpmix's thread runs the upcalls.
 
 import itertools
 import os
-import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -120,9 +119,6 @@ def _serve(channel: Channel, serve: pmix.Serve) -> None:
 
 
 def main() -> None:
-    # A scheduler signals every process of a job. We stay to clean up, until the daemon is gone.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
     channel = Channel(socket.socket(fileno=0), "the node daemon")
     serve = channel.receive()
     assert isinstance(serve, pmix.Serve)

@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Callable
 
+from pyrun.orted.inside.signals import FAULTS, FOR_RANKS
 from pyrun.orted.node import shepherds
 from pyrun.orted.node.pmix.discovery import Library
 from pyrun.orted.running import background
@@ -45,7 +46,9 @@ class HostProcess:
                 (os.POSIX_SPAWN_DUP2, stderr.fileno(), 2),
             ]
             argv, env = [sys.executable, "-P", "-c", _BOOT, *sys.path], os.environ | library.env
-            self.pid = os.posix_spawn(argv[0], argv, env, file_actions=actions)
+            # A scheduler may signal every process of a job. It stays until the daemon is gone.
+            deaf = FOR_RANKS | FAULTS
+            self.pid = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsigmask=deaf)
         shepherds.helpers.add(self.pid)
         self._stderr.setblocking(False)
         asyncio.get_running_loop().add_reader(self._stderr.fileno(), self._read_stderr)
