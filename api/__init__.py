@@ -4,16 +4,16 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pyrun import aio as aio
-    from pyrun.calling import RemoteTraceback as RemoteTraceback
-    from pyrun.compound import Compound as Compound
-    from pyrun.compound import Entry as Entry
-    from pyrun.compound import Query as Query
-    from pyrun.executor import Executor as Executor
-    from pyrun.joining import init as init
-    from pyrun.launching import Universe as Universe
-    from pyrun.launching import call as call
-    from pyrun.launching import connect as connect
-    from pyrun.launching import run as run
+    from pyrun.launching.blocking import Universe as Universe
+    from pyrun.launching.blocking import call as call
+    from pyrun.launching.blocking import connect as connect
+    from pyrun.launching.blocking import run as run
+    from pyrun.launching.calling import RemoteTraceback as RemoteTraceback
+    from pyrun.launching.executor import Executor as Executor
+    from pyrun.launching.results import JobError as JobError
+    from pyrun.launching.results import RankResult as RankResult
+    from pyrun.launching.results import Result as Result
+    from pyrun.launching.submission import Job as Job
     from pyrun.protocol.errors import AccessError as AccessError
     from pyrun.protocol.errors import AlreadyExistsError as AlreadyExistsError
     from pyrun.protocol.errors import DisconnectedError as DisconnectedError
@@ -25,37 +25,37 @@ if TYPE_CHECKING:
     from pyrun.protocol.errors import WaitTimeoutError as WaitTimeoutError
     from pyrun.protocol.registry import Counter as Counter
     from pyrun.protocol.report import Failure as Failure
-    from pyrun.rank import Child as Child
-    from pyrun.rank import Message as Message
-    from pyrun.rank import Peer as Peer
-    from pyrun.rank import Rank as Rank
-    from pyrun.registry import Dump as Dump
-    from pyrun.registry import Registry as Registry
-    from pyrun.results import JobError as JobError
-    from pyrun.results import RankResult as RankResult
-    from pyrun.results import Result as Result
-    from pyrun.submission import Job as Job
-    from pyrun.subscription import Event as Event
-    from pyrun.subscription import Firing as Firing
-    from pyrun.subscription import Subscription as Subscription
+    from pyrun.rank.compound import Compound as Compound
+    from pyrun.rank.compound import Entry as Entry
+    from pyrun.rank.compound import Query as Query
+    from pyrun.rank.joining import init as init
+    from pyrun.rank.me import Child as Child
+    from pyrun.rank.me import Message as Message
+    from pyrun.rank.me import Peer as Peer
+    from pyrun.rank.me import Rank as Rank
+    from pyrun.rank.registry import Dump as Dump
+    from pyrun.rank.registry import Registry as Registry
+    from pyrun.rank.subscription import Event as Event
+    from pyrun.rank.subscription import Firing as Firing
+    from pyrun.rank.subscription import Subscription as Subscription
 
 _EXPORTS = {
-    "calling": ("RemoteTraceback",),
-    "compound": ("Compound", "Entry", "Query"),
-    "executor": ("Executor",),
-    "joining": ("init",),
-    "launching": ("Universe", "call", "connect", "run"),
+    "launching.calling": ("RemoteTraceback",),
+    "rank.compound": ("Compound", "Entry", "Query"),
+    "launching.executor": ("Executor",),
+    "rank.joining": ("init",),
+    "launching.blocking": ("Universe", "call", "connect", "run"),
     "protocol.errors": (
         *("AccessError", "AlreadyExistsError", "DisconnectedError", "LimitError", "MappingError"),
         *("NotFoundError", "PyrunError", "UsageError", "WaitTimeoutError"),
     ),
     "protocol.registry": ("Counter",),
     "protocol.report": ("Failure",),
-    "rank": ("Child", "Message", "Peer", "Rank"),
-    "registry": ("Dump", "Registry"),
-    "results": ("JobError", "RankResult", "Result"),
-    "submission": ("Job",),
-    "subscription": ("Event", "Firing", "Subscription"),
+    "rank.me": ("Child", "Message", "Peer", "Rank"),
+    "rank.registry": ("Dump", "Registry"),
+    "launching.results": ("JobError", "RankResult", "Result"),
+    "launching.submission": ("Job",),
+    "rank.subscription": ("Event", "Firing", "Subscription"),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -43,7 +43,7 @@ def run(bench):
 
 
 def main(nodes, flags):
-    from pyrun.launcher.command_line import parse
+    from pyrun.launcher.options.command_line import parse
     from pyrun.mappers.machine import read_topology
     from pyrun.mappers.mapping import map_job, simple_placement, universe_hosts
     from pyrun.protocol.frames import pack

@@ -28,9 +28,9 @@ import uvloop
 
 from pyrun.orted.head.clients import Client
 from pyrun.orted.head.head import Head
-from pyrun.orted.node import growth
 from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.node.shepherds import ShepherdPool
+from pyrun.orted.tree import bootstrap
 from pyrun.protocol import client, tree
 from pyrun.protocol.frames import FrameReader, encode
 from pyrun.protocol.job import App, JobSpec
@@ -56,20 +56,20 @@ class StandInRanks:
         self._count = len(launch.map.on(daemon.name))
 
     def start(self):
-        self._up(tree.Started(self._job))
-        self._up(tree.Contribution(self._job, "barrier", 0, bytes(KEY_SIZE * self._count)))
+        self._up(tree.Started(self._job, 0))
+        self._up(tree.Contribution(self._job, 0, "barrier", 0, bytes(KEY_SIZE * self._count)))
 
     def send(self, message):
         match message:
             case tree.Release(round=0):
-                self._up(tree.Contribution(self._job, "barrier", 1, b""))
+                self._up(tree.Contribution(self._job, 0, "barrier", 1, b""))
             case tree.Release(round=1):
-                self._up(tree.Ended(self._job, [], []))
-                self._up(tree.OutputEnded(self._job))
+                self._up(tree.Ended(self._job, 0, [], []))
+                self._up(tree.OutputEnded(self._job, 0))
 
 
 class SimulatedDaemon(Daemon):
-    make_part = StandInRanks
+    make_local_job = StandInRanks
 
     def info(self, address, slots=None):
         info = super().info(address, slots)
@@ -86,8 +86,8 @@ class NoCommands:
 
 
 def prepare():
-    growth.LAUNCHERS._loaded["simulated"] = NoCommands()
-    growth._PROGRESS = FOR_EVER  # Its timer runs on the real clock.
+    bootstrap.LAUNCHERS._loaded["simulated"] = NoCommands()
+    bootstrap._PROGRESS = FOR_EVER  # Its timer runs on the real clock.
 
 
 async def settle():
@@ -103,15 +103,17 @@ class HeadProcess:
         self.hosts = [Host(f"node{index:05}", ranks_per_node) for index in range(nodes)]
         root = SimulatedDaemon("(head)", ShepherdPool(None), root=True)
         self.head = Head(client.Create("simulated", self.hosts, SETTINGS), root)
-        root.growth = growth.Growth(root, DOOR, Adopt("simulated", SETTINGS, self.hosts, FOR_EVER))
-        root.growth.start()
-        self.children = list(root.growth._expected)
+        root.bootstrap = bootstrap.Bootstrap(
+            root, DOOR, Adopt("simulated", SETTINGS, self.hosts, FOR_EVER)
+        )
+        root.bootstrap.start()
+        self.children = list(root.bootstrap._expected)
         self._links = {name: self._link(name, emit) for name in [*self.children, "client"]}
         for name in self.children:
             link = self._links[name][0]
-            link.on_message = lambda first, link=link: root.growth._visit(link, first)
+            link.on_message = lambda first, link=link: root.bootstrap._visit(link, first)
         Client(self.head, self._links["client"][0])
-        self.starting = asyncio.create_task(self._start(root.growth))
+        self.starting = asyncio.create_task(self._start(root.bootstrap))
 
     @staticmethod
     def _link(name, emit):
@@ -196,15 +198,15 @@ class Simulation:
 
         def adopted(terms):
             daemon.attach(link, terms.settings)
-            daemon.growth = growth.Growth(daemon, DOOR, terms)
-            daemon.growth.start()
-            below = list(daemon.growth._expected)
+            daemon.bootstrap = bootstrap.Bootstrap(daemon, DOOR, terms)
+            daemon.bootstrap.start()
+            below = list(daemon.bootstrap._expected)
             for child in below:
                 self._child(process, daemon, child, slowest and child == below[-1])
             self._tasks.append(asyncio.create_task(report()))
 
         async def report():
-            joined = await daemon.growth.gather()
+            joined = await daemon.bootstrap.gather()
             link.send(joined.replace(nodes=[daemon.info("10.0.0.1"), *joined.nodes]))
 
         link.on_message = adopted
@@ -213,7 +215,7 @@ class Simulation:
 
     def _child(self, parent, daemon, name, slowest):
         link = Link()
-        link.on_message = lambda first: daemon.growth._visit(link, first)
+        link.on_message = lambda first: daemon.bootstrap._visit(link, first)
 
         def send_up(record):
             self._deliver(parent, link, record, encode(record), slowest)

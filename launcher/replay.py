@@ -10,7 +10,7 @@ import stat
 import threading
 from collections.abc import Callable
 
-from pyrun.launcher.messages import write_all
+from pyrun.launcher.display.messages import write_all
 from pyrun.launcher.stdin import StdinPump
 from pyrun.protocol.client import STDIN_CHUNK
 from pyrun.protocol.errors import PyrunError

@@ -6,7 +6,7 @@ import stat
 import time
 from collections.abc import Callable
 
-from pyrun.launcher.messages import show_error, write_all
+from pyrun.launcher.display.messages import show_error, write_all
 from pyrun.launcher.session import Session
 from pyrun.protocol.errors import REFUSED, DisconnectedError, PyrunError
 from pyrun.protocol.outcome import Attempt, as_report

@@ -5,9 +5,9 @@ import gc
 import os
 import signal
 
-from pyrun.launcher.command_line import parse
-from pyrun.launcher.invocation import Invocation
-from pyrun.launcher.messages import show_error
+from pyrun.launcher.display.messages import show_error
+from pyrun.launcher.options.command_line import parse
+from pyrun.launcher.options.invocation import Invocation
 from pyrun.launcher.session import Session
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.client import Create
@@ -39,7 +39,7 @@ def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
     if invocation.check:
         return _check(invocation, own)
     if invocation.display.dry_run and not invocation.universe:
-        from pyrun.launcher.mapped import show_dry_run
+        from pyrun.launcher.display.mapped import show_dry_run
 
         pretend = invocation.settings.launcher == "local"
         show_dry_run(invocation.spec.placement, invocation.display, pretend)
@@ -53,14 +53,14 @@ def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
 
 def _open_session(invocation: Invocation, own: "OwnHead") -> Session:
     if invocation.universe:
-        from pyrun.client import connect
+        from pyrun.client.heads import connect
 
         return Session(invocation, connect(invocation.universe))
     return Session(invocation, own.create(invocation))
 
 
 def _check(invocation: Invocation, own: "OwnHead") -> int:
-    from pyrun.client import connect
+    from pyrun.client.heads import connect
     from pyrun.launcher.check import check
 
     if invocation.universe:

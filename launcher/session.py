@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pyrun.launcher.invocation import Invocation
-from pyrun.launcher.messages import STDERR, WriteError, say, show_error, write_text
-from pyrun.launcher.output import Screen
+from pyrun.launcher.display.messages import STDERR, WriteError, say, show_error, write_text
+from pyrun.launcher.display.output import Screen
+from pyrun.launcher.options.invocation import Invocation
 from pyrun.launcher.signals import SignalRelay
 from pyrun.launcher.stdin import StdinPump
 from pyrun.protocol import client
@@ -22,7 +22,7 @@ from pyrun.protocol.report import Failure, JobResult
 from pyrun.protocol.tree import CREDIT_STEP, OUTPUT_COST
 
 if TYPE_CHECKING:
-    from pyrun.launcher.output_dir import Files
+    from pyrun.launcher.display.output_dir import Files
     from pyrun.launcher.replay import Replay
     from pyrun.protocol.outcome import Attempt
 
@@ -37,7 +37,7 @@ class Session:
         self._maps: dict[int, JobMap] = {}  # Of the present one.
         self._screen = Screen(self._display)
         if self._display.collate:
-            from pyrun.launcher.collation import CollatingScreen
+            from pyrun.launcher.display.collation import CollatingScreen
 
             self._screen = CollatingScreen(self._display)
         self._files = _files(self._display.output_dir) if self._display.output_dir else None
@@ -102,7 +102,7 @@ class Session:
             case client.Launched():
                 self._launched(message)
             case client.Mapped():
-                from pyrun.launcher.mapped import show_mapped
+                from pyrun.launcher.display.mapped import show_mapped
 
                 show_mapped(message, self._display)
             case client.Ready(refusal):
@@ -126,7 +126,7 @@ class Session:
                 self._make_room()
                 say(f"{when - self._began:7.3f} s  {text}")
             case client.Restarting(_, result):
-                from pyrun.launcher.failure_report import show_failure
+                from pyrun.launcher.display.failure_report import show_failure
 
                 if self._replay:
                     self._with_replay(self._replay.rewind)
@@ -225,7 +225,7 @@ class Session:
         if finished.refusal:
             show_error(finished.refusal.error())
         elif result.failures:
-            from pyrun.launcher.failure_report import show_failure
+            from pyrun.launcher.display.failure_report import show_failure
 
             _show_stacks(result)
             show_failure(result, self._spec.grace)
@@ -235,7 +235,7 @@ class Session:
 
 
 def _files(folder: str) -> "Files":
-    from pyrun.launcher.output_dir import Files
+    from pyrun.launcher.display.output_dir import Files
 
     return Files(folder)
 
@@ -248,6 +248,6 @@ def _replay(send: Callable[[bytes], None]) -> "Replay":
 
 def _show_stacks(result: JobResult) -> None:
     if result.stacks:
-        from pyrun.launcher.stack_report import show_stacks
+        from pyrun.launcher.display.stack_report import show_stacks
 
         show_stacks(result)

@@ -98,6 +98,13 @@ class NodesLost(Record):
     time: float
 
 
+class Leaving(Record):
+    """Up: this daemon got SIGTERM. It stops its ranks, and goes once their jobs are over."""
+
+    name: str
+    time: float
+
+
 class Ping(Record):
     """Child to parent, as a heartbeat."""
 

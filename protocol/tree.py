@@ -25,6 +25,7 @@ CREDIT_STEP = 1 << 18
 
 class JobMessage(Record):
     job: int
+    attempt: int  # How often the job had been restarted. A message for another attempt is dropped.
 
 
 # Down.
@@ -35,7 +36,6 @@ class Launch(JobMessage):
     spec: JobSpec
     map: JobMap
     universe_size: int  # The slots of all nodes.
-    attempt: int = 0  # How often the job has been restarted.
     parent: int | None = None  # The job that spawned it.
     preput: dict[str, str] = {}  # What the parent put into its key store.
     master_addr: str = ""  # Where the other ranks reach rank 0's node,

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from pyrun.launcher.messages import printable, write_all
+from pyrun.launcher.display.messages import printable, write_all
 from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.record import Record
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from pyrun.launcher.messages import printable, write_text
+from pyrun.launcher.display.messages import printable, write_text
 from pyrun.launcher.pyorted import universes
 from pyrun.launcher.pyorted.display import (
     cell,

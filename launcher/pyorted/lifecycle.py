@@ -7,11 +7,12 @@ from contextlib import closing, suppress
 
 import click
 
-from pyrun import client
-from pyrun.launcher.daemon_flags import DAEMON_FLAGS
-from pyrun.launcher.messages import STDERR, printable, say, write_text
-from pyrun.launcher.options import Options
-from pyrun.launcher.placement_flags import HOST_FLAGS, placement_options
+from pyrun.client import heads as client
+from pyrun.client.settings import read_settings
+from pyrun.launcher.display.messages import STDERR, printable, say, write_text
+from pyrun.launcher.options.daemon_flags import DAEMON_FLAGS
+from pyrun.launcher.options.placement_flags import HOST_FLAGS, placement_options
+from pyrun.launcher.options.reader import Options
 from pyrun.launcher.pyorted import universes
 from pyrun.launcher.pyorted.display import (
     cell,
@@ -33,7 +34,6 @@ from pyrun.protocol.hostlist import fold
 from pyrun.protocol.notices import Notice
 from pyrun.protocol.phrases import counted
 from pyrun.protocol.status import GetStatus, NodeStatus, Status, StopUniverse
-from pyrun.settings import read_settings
 
 contact_file_option = click.option(
     "--contact-file",

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from pyrun.launcher.messages import show_error
+from pyrun.launcher.display.messages import show_error
 from pyrun.launcher.pyorted import info, jobs, lifecycle, registry, serve, stack, top
 from pyrun.protocol.errors import REFUSED, PyrunError
 from pyrun.protocol.version import RELEASE

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from pyrun.launcher.flags import Flag
-from pyrun.launcher.options import OptionReader
+from pyrun.launcher.options.flags import Flag
+from pyrun.launcher.options.reader import OptionReader
 
 
 class FlagOption(click.Option):

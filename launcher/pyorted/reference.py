@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import click
 
-from pyrun.launcher.help import markdown_table
+from pyrun.launcher.options.help import markdown_table
 from pyrun.launcher.pyorted.main import pyorted
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from pyrun.compound import Entry
 from pyrun.launcher.pyorted import universes
 from pyrun.launcher.pyorted.display import (
     cell,
@@ -21,12 +20,13 @@ from pyrun.launcher.pyorted.display import (
     size,
     table,
 )
-from pyrun.line import BlockingLine
-from pyrun.names import Names, value_in
 from pyrun.protocol.errors import DisconnectedError, UsageError
 from pyrun.protocol.job import portable
 from pyrun.protocol.status import GetStatus
-from pyrun.registry import Dump, Registry
+from pyrun.rank.compound import Entry
+from pyrun.rank.link import BlockingLine
+from pyrun.rank.names import Names, value_in
+from pyrun.rank.registry import Dump, Registry
 
 _tokens_argument = click.argument("tokens", metavar="[TOKEN]...", nargs=-1, type=portable)
 _keys_option = click.option(

@@ -6,8 +6,9 @@ from typing import NoReturn
 
 import click
 
-from pyrun.launcher.daemon_flags import DAEMON_FLAGS
-from pyrun.launcher.options import Options
+from pyrun.client.settings import MAX_NUMBER, read_settings
+from pyrun.launcher.options.daemon_flags import DAEMON_FLAGS
+from pyrun.launcher.options.reader import Options
 from pyrun.launcher.pyorted.lifecycle import contact_file_option
 from pyrun.launcher.pyorted.pyrun_flags import CommandWithFlags
 from pyrun.orted import early
@@ -19,7 +20,6 @@ from pyrun.protocol.errors import UsageError
 from pyrun.protocol.hostlist import expand
 from pyrun.protocol.placement import Host
 from pyrun.protocol.record import Record
-from pyrun.settings import MAX_NUMBER, read_settings
 
 _HEAD_FLAGS = [f for f in DAEMON_FLAGS if f.key in ("interface", "port_range", "heartbeat_timeout")]
 

@@ -22,8 +22,8 @@ def stack(job: int | None, universe: str | None, as_json: bool) -> None:
     It also names the ranks that have not reached a barrier or MPI_Init that others wait in.
     JOB may be left out if only one is running.
     """
-    from pyrun.launcher.page import Page
-    from pyrun.launcher.stack_report import write_stacks
+    from pyrun.launcher.display.page import Page
+    from pyrun.launcher.display.stack_report import write_stacks
     from pyrun.protocol.phrases import counted
     from pyrun.protocol.stacks import TIME_LIMIT, GetStacks
 

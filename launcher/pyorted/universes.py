@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from pyrun import client
-from pyrun.launcher.messages import printable, write_text
+from pyrun.client import heads as client
+from pyrun.launcher.display.messages import printable, write_text
 from pyrun.protocol import local
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.errors import DisconnectedError, NotFoundError, PyrunError, UsageError

@@ -6,9 +6,9 @@ its node, and the others cost nothing.
 
 from collections.abc import Callable
 
-from pyrun.orted.exchange import Incoming
 from pyrun.orted.head.head import Head
 from pyrun.orted.head.job import Job
+from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.rank import AwaitExit
 

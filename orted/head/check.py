@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Iterator
 
 from pyrun.mappers.mapping import needs_topology, universe_hosts, without_hosts
-from pyrun.orted.exchange import Incoming
 from pyrun.orted.head.head import Head
 from pyrun.orted.head.start_failures import explain_each
+from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol import check
 from pyrun.protocol.check import Finding, Findings
 from pyrun.protocol.errors import PyrunError

@@ -8,9 +8,9 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping
 
-from pyrun.orted.exchange import Incoming
 from pyrun.orted.head.head import Head, Observer
 from pyrun.orted.head.job import Job
+from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.pmix import ONE_UNIVERSE, WILDCARD, Gather, Gathered, Namespace, Proc
 

@@ -8,13 +8,13 @@ import sys
 import time
 from collections.abc import Callable
 
-from pyrun.orted.exchange import Exchange
 from pyrun.orted.head.clients import Client
 from pyrun.orted.head.job import Job, JobState
 from pyrun.orted.head.nodes import Nodes
 from pyrun.orted.head.queue import Queue
 from pyrun.orted.head.run import Run
 from pyrun.orted.node.daemon import LAST_WORDS, Daemon
+from pyrun.orted.tree.exchange import Exchange
 from pyrun.protocol import client, membership, tree
 from pyrun.protocol.calls import HEAD, Routed
 from pyrun.protocol.errors import DisconnectedError, PyrunError, UsageError
@@ -77,7 +77,7 @@ class Head:
         self._tree.on_message = self._from_tree
         self._tree.on_close = lambda _: self.stopping.set()  # Only a bug of ours breaks it.
         self.send = self._tree.send
-        self.exchange = root.head_exchange = Exchange(HEAD, self.send, self.load_service)
+        self.exchange = Exchange(HEAD, self.send, self.load_service)
         root.attach(link, create.settings).add_done_callback(lambda _: self._break())
 
     # Life.
@@ -181,6 +181,10 @@ class Head:
                 self.send(message)  # For a node that is gone: the root will say so.
         elif isinstance(message, membership.NodesLost):
             self._lose(message)
+        elif isinstance(message, membership.Leaving):
+            self.nodes.drain([message.name])
+            for run in {job.run: None for job in self.jobs.values() if job.map}:
+                run.leave(message.name, message.time)
         elif self.on_start_news:
             self.on_start_news(message)
         elif isinstance(message, membership.Joined):

@@ -7,8 +7,8 @@ from pyrun.protocol.job import JobSpec
 from pyrun.protocol.jobmap import JobMap
 
 if TYPE_CHECKING:
-    from pyrun.orted.exchange import Incoming
     from pyrun.orted.head.run import Run
+    from pyrun.orted.tree.exchange import Incoming
 
 # "ended" is once no process is left; the job is listed until its output has been delivered.
 JobState = Literal["queued", "starting", "running", "stopping", "ended"]

@@ -11,9 +11,9 @@ from pyrun.orted.early import EarlyShepherd
 from pyrun.orted.head.clients import Client
 from pyrun.orted.head.gate import Gate
 from pyrun.orted.head.head import Head
-from pyrun.orted.head.this_host import is_this_host
 from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.node.shepherds import ShepherdPool
+from pyrun.orted.system.this_host import is_this_host
 from pyrun.protocol import local
 from pyrun.protocol.calls import Refusal
 from pyrun.protocol.client import Create, Ready

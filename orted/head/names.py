@@ -5,11 +5,11 @@ import os
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
-from pyrun.orted.exchange import Incoming
 from pyrun.orted.head.callers import ExitWatch, job_of
 from pyrun.orted.head.head import Head, Observer
 from pyrun.orted.head.job import Job
 from pyrun.orted.head.name_table import Caller, NameTable
+from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.errors import NotFoundError, UsageError, WaitTimeoutError
 from pyrun.protocol.names import (
     GLOBAL,

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from pyrun.orted.exchange import Exchange
+from pyrun.orted.tree.exchange import Exchange
 from pyrun.protocol.calls import HEAD, Reply, Routed
 from pyrun.protocol.contact import parse_contact
 from pyrun.protocol.dial import dial

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from pyrun.mappers.mapping import host_names
-from pyrun.orted.head.this_host import is_this_host
 from pyrun.orted.running import background, log
+from pyrun.orted.system.this_host import is_this_host
 from pyrun.protocol.addresses import is_loopback
 from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.hostlist import fold

@@ -163,11 +163,11 @@ class Run:
         head.send(
             tree.Launch(
                 job.id,
+                attempt,
                 job.name,
                 spec,
                 job_map,
                 size,
-                attempt,
                 job.parent,
                 job.preput,
                 address,
@@ -203,19 +203,19 @@ class Run:
             case tree.SlowToEnd():
                 self._slow.append(message)
                 self._once("slow", _ALL_NODES, self._tell_slow)
-            case tree.Contribution(_, kind, number, data):
-                self.head.send(tree.Release(job.id, kind, number, data))
+            case tree.Contribution(_, _, kind, number, data):
+                self.head.send(tree.Release(job.id, self.machine.restarts, kind, number, data))
                 if number == 0:
                     self.step(f"All ranks of job {job.id} have reached {kind}")
-            case tree.Waiting(_, kind, number):
-                self.head.send(tree.Awaited(job.id, kind, number))
-            case tree.StdinTaken(_, wanted):
+            case tree.Waiting(_, _, kind, number):
+                self.head.send(tree.Awaited(job.id, self.machine.restarts, kind, number))
+            case tree.StdinTaken(_, _, wanted):
                 self.streams.taken(wanted)
             case tree.Started():
                 self._started(job)
-            case tree.Failed(_, failure):
+            case tree.Failed(_, _, failure):
                 self._failed(job, failure)
-            case tree.Ended(_, failures, exits, notes):
+            case tree.Ended(_, _, failures, exits, notes):
                 self._notes += notes
                 self.step(f"All processes of job {job.id} have ended")
                 self._exits += [] if job.stillborn else exits
@@ -226,7 +226,12 @@ class Run:
             case tree.OutputEnded():
                 self.step(f"All output of job {job.id} has arrived")
                 del self.jobs[job.id]
-                self.head.send(tree.Forget(job.id))
+                self.head.send(
+                    tree.Forget(
+                        job.id,
+                        self.machine.restarts,
+                    )
+                )
                 if job is not self.root:
                     self.head.retire(job)
                 self._ask_slurm()
@@ -241,13 +246,10 @@ class Run:
 
     def _failed(self, job: Job, failure: Failure) -> None:
         self.step(f"{failure.hosts[0]} tells of a failure in job {job.id}")
-        if failure.kind == "node" and failure.status == 128 + signal.SIGTERM:
-            self._lost.update(failure.hosts)
-            self.head.nodes.drain(failure.hosts)
         if job.spawn_call and failure.kind == "start":
             job.stillborn = True
             job.spawn_call.refuse(PyrunError(failure.detail, failure.remedy))
-            self.head.send(tree.StopRanks(job.id, signal.SIGKILL))
+            self.head.send(tree.StopRanks(job.id, self.machine.restarts, signal.SIGKILL))
         elif not job.stillborn:
             self._handle(machine.Fault(failure))
 
@@ -263,11 +265,19 @@ class Run:
                 failure = Failure("node", REFUSED, when, job.id, ranks, ours, detail=reason)
                 self._handle(machine.Fault(failure))
 
+    def leave(self, host: str, when: float) -> None:
+        self._lost.add(host)
+        cause = "Its daemon got SIGTERM, as from scancel, a time limit or a shutdown."
+        for job in self.alive():
+            if job.map and job.map.index_of(host) is not None:
+                failure = Failure("node", 128 + signal.SIGTERM, when, job.id, [], [host])
+                self._handle(machine.Fault(failure.replace(detail=cause)))
+
     def forward(self, number: int) -> None:
         self.streams.signalled(number)
         self._handle(machine.Forwarded(number))
         for job in self.jobs.values():
-            self.head.send(tree.SignalRanks(job.id, number))
+            self.head.send(tree.SignalRanks(job.id, self.machine.restarts, number))
 
     def interrupt(self, number: int, detail: str = "") -> None:
         self.fail("interrupt", 128 + number, number, detail=detail)
@@ -345,7 +355,9 @@ class Run:
 
                     self.step(f"Stopping the ranks with {signal_name(number)}")
                 for job in jobs:
-                    self.head.send(tree.StopRanks(job, int(number), spare_helpers))
+                    self.head.send(
+                        tree.StopRanks(job, self.machine.restarts, int(number), spare_helpers)
+                    )
                     self.head.set_state(self.jobs[job], "stopping")
             case machine.StartGraceTimer():
                 self._start_grace(self.spec.grace)

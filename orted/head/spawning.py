@@ -3,10 +3,10 @@
 import os
 
 from pyrun.mappers.mapping import simple_placement
-from pyrun.orted.exchange import Incoming
 from pyrun.orted.head.head import Head, Observer
 from pyrun.orted.head.job import Job
 from pyrun.orted.head.machine import State
+from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.errors import DisconnectedError, UsageError
 from pyrun.protocol.job import STDIN_NONE, App, JobSpec
 from pyrun.protocol.placement import Placement

@@ -1,8 +1,8 @@
 """Asking the tree where a job's ranks are: for `pyorted stack`, and before a time limit kills."""
 
-from pyrun.orted.exchange import Incoming
 from pyrun.orted.head.head import Head
 from pyrun.orted.head.job import Job
+from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.errors import NotFoundError
 from pyrun.protocol.stacks import TIME_LIMIT, GetStacks, Stacks, TakeStacks
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pyrun.orted.head.clients import Client
 from pyrun.orted.head.head import Head
 from pyrun.orted.head.start_failures import explain
-from pyrun.orted.head.this_host import is_this_host
 from pyrun.orted.launchers import LAUNCHERS, LaunchRequest
-from pyrun.orted.node.door import Door
-from pyrun.orted.node.growth import Growth
 from pyrun.orted.running import background, log
+from pyrun.orted.system.this_host import is_this_host
+from pyrun.orted.tree.bootstrap import Bootstrap
+from pyrun.orted.tree.listener import Listener
 from pyrun.protocol import tls
 from pyrun.protocol.client import Starting, Step
 from pyrun.protocol.contact import Contact, read_contact, write_contact
@@ -44,11 +44,11 @@ async def start_daemons(
     # A job on this node alone can do without srun.
     from pyrun.orted.head.slurm import WITHOUT_STEP
 
-    assert head.root.growth
+    assert head.root.bootstrap
     words = head.nodes.unstarted[0].words.rpartition("\n")[2].rstrip(".")
     why = f"srun could not start one{f' ({words})' * bool(words)}"
     tell(Notice(WITHOUT_STEP.format(host=hosts[0].name, why=why)))
-    await head.root.growth.close()
+    await head.root.bootstrap.close()
     return await _start(head, hosts, settings.replace(launcher="local"), tell)
 
 
@@ -76,20 +76,20 @@ async def _start(
             f"The universe {earlier.universe} is running already, with {create.contact_file}.",
             f"Name another contact file, or end it with `pyorted stop {create.contact_file}`.",
         )
-    door = Door(settings, earlier.port if earlier else 0)
-    root.growth = growth = Growth(
-        root, door, Adopt(head.name, settings, hosts, settings.start_timeout)
+    listener = Listener(settings, earlier.port if earlier else 0)
+    root.bootstrap = bootstrap = Bootstrap(
+        root, listener, Adopt(head.name, settings, hosts, settings.start_timeout)
     )
-    growth.open_to_all = create.resident or create.recovering
-    growth.on_client = lambda link, first: Client(head, link).receive(first)
-    growth.start()
+    bootstrap.open_to_all = create.resident or create.recovering
+    bootstrap.on_client = lambda link, first: Client(head, link).receive(first)
+    bootstrap.start()
     for _ in range(4):  # Let the commands start, to work while we make the key.
         await asyncio.sleep(0)
-    contact = growth.open(earlier.key if earlier else tls.make_key())
+    contact = bootstrap.open(earlier.key if earlier else tls.make_key())
     step(f"Listening at {contact.where()}")
-    if growth.open_to_all:
+    if bootstrap.open_to_all:
         patience = RESIDENT_PATIENCE if create.resident else settings.heartbeat_timeout
-        growth.terms = growth.terms.replace(head=contact, patience=patience)
+        bootstrap.terms = bootstrap.terms.replace(head=contact, patience=patience)
 
     up, lost = 0, []
 
@@ -102,7 +102,7 @@ async def _start(
             lost.append(StartFailure(news.names[:1], "lost", "", news.reason))
 
     head.on_start_news = hear
-    gathering = asyncio.ensure_future(growth.gather())
+    gathering = asyncio.ensure_future(bootstrap.gather())
     stopping = background(_until(head.stopping))
     await asyncio.wait([gathering, stopping], return_when=asyncio.FIRST_COMPLETED)
     stopping.cancel()
@@ -118,13 +118,13 @@ async def _start(
     if create.contact_file:
         write_contact(contact, create.contact_file)
     elif create.detached and settings.launcher == "slurm" and len(hosts) == len(create.hosts):
-        background(_stop_with_allocation(head, growth))
+        background(_stop_with_allocation(head, bootstrap))
     return joined.nodes
 
 
-async def _stop_with_allocation(head: Head, growth: Growth) -> None:
+async def _stop_with_allocation(head: Head, bootstrap: Bootstrap) -> None:
     """Slurm ends only what runs on its nodes, and a head on a login host would stay for ever."""
-    await growth.until_commands_end()
+    await bootstrap.until_commands_end()
     while head.nodes.up:
         await asyncio.sleep(0.1)
     log("Stopping, as Slurm has ended all the daemons.")

@@ -6,11 +6,11 @@ import signal
 import time
 from itertools import islice
 
-from pyrun.orted.exchange import Incoming
 from pyrun.orted.head.head import Head, Observer
 from pyrun.orted.head.job import Job
 from pyrun.orted.head.run import Run
 from pyrun.orted.running import log
+from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol import status, tree
 from pyrun.protocol.errors import NotFoundError, UsageError
 from pyrun.protocol.hostlist import fold_numbers
@@ -100,7 +100,7 @@ class Tools(Observer):
         if job.parent is None:
             job.run.forward(request.signal)
         else:
-            self._head.send(tree.SignalRanks(job.id, request.signal))
+            self._head.send(tree.SignalRanks(job.id, job.run.machine.restarts, request.signal))
         call.reply()
 
     def stop(self, _request: status.StopUniverse, call: Incoming) -> None:

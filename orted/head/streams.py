@@ -23,7 +23,7 @@ class Streams:
         self._stale = 0  # Answers still to come that are for attempts that have ended.
 
     def print(self, output: tree.Output) -> None:
-        run, (job, rank, stream, when, data) = self._run, output._values()
+        run, (job, _, rank, stream, when, data) = self._run, output._values()
         self.last_output = time.monotonic()
         self._unwritten[job] = self._unwritten.get(job, 0) + len(data) + tree.OUTPUT_COST
         if self._orphaned:
@@ -35,7 +35,7 @@ class Streams:
         if (size := min(size, self._unwritten.get(job, 0))) > 0:
             self._unwritten[job] -= size
             self.last_output = time.monotonic()
-            self._run.head.send(tree.Credit(job, size))
+            self._run.head.send(tree.Credit(job, self._run.machine.restarts, size))
 
     def orphan(self) -> None:
         """The client is gone: output is dropped from now on, so that the job can end."""
@@ -67,7 +67,7 @@ class Streams:
             self._stale -= 1
         elif self._asked:
             self._asked = False
-            self._run.head.send(tree.Stdin(self._run.root.id, data))
+            self._run.head.send(tree.Stdin(self._run.root.id, self._run.machine.restarts, data))
 
     def taken(self, wanted: bool) -> None:
         if wanted and self._open and not self._asked:

@@ -1,8 +1,8 @@
 """What a rank of `pyrun.call` runs: it calls the function, and sends back what came of it.
 
 It is shipped to each node beside the call, so the interpreter there needs cloudpickle and nothing
-of pyrun. api/calling.py writes the call, and reads the outcome: a pickle of (True, value, "") or of
-(False, exception or None, traceback), in which the value and the exception are pickles themselves.
+of pyrun. api/launching/calling.py writes the call, and reads the outcome: a pickle of (True, value,
+"") or of (False, exception or None, traceback). The value and the exception are pickles themselves.
 """
 
 import linecache

@@ -11,7 +11,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 import time
 
-from . import litter, scratch
+from . import cleanup, scratch
 from .descendants import children_by_parent, command_of, kill_descendants, read_proc, send_signal
 from .helpers import Helpers, target_of
 from .orders import SLOW_HELPERS
@@ -35,7 +35,7 @@ class JobProcesses:
         self, spawner: Spawner, settings: dict[str, Any], tell: Callable[[Message], None]
     ) -> None:
         """Of the settings, it takes "grace", and "scratch": scratch.clear's arguments, or None."""
-        self.litter: list[str] = []
+        self.cleanup: list[str] = []
         self._spawner = spawner
         self._grace, self._scratch = settings["grace"], settings["scratch"]
         self._tell = tell
@@ -157,8 +157,8 @@ class JobProcesses:
     def end(self) -> Message:
         """Kill whatever is left, and return the "empty" message."""
         all_dead = self._childless or kill_descendants()
-        for start in self.litter:
-            litter.remove_all(start)
+        for start in self.cleanup:
+            cleanup.remove_all(start)
         self._spawner.restore()
         if self._scratch:
             scratch.clear(*self._scratch)

@@ -1,7 +1,7 @@
 """A failing Python rank's notice to its daemon. rank_hook.py loads this once there is a failure.
 
 The notice is one datagram: "PASSWORD JOB RANK KIND STATUS TIME", a newline, and a text for the
-report. orted/node/notices.py receives it.
+report. orted/wireup/notices.py receives it.
 """
 
 from __future__ import annotations

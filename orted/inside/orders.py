@@ -7,7 +7,7 @@ To the shepherd:
     ("signal", number)
     ("stop", number)              a signal that is to end the job: nothing more is spawned
     ("kill", at_once)
-    ("litter", starts)            when the job ends, remove the files whose paths start like these
+    ("cleanup", starts)            when the job ends, remove the files whose paths start like these
 To the daemon:
     ("spawned", [(rank, pid, time)])                    one for each "spawn"
     ("unstartable", rank, "directory" or "program", errno)

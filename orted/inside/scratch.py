@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import litter
+from . import cleanup
 
 
 def clear(folder: str, shipped: dict[str, int]) -> None:
@@ -16,7 +16,7 @@ def clear(folder: str, shipped: dict[str, int]) -> None:
                 os.unlink(path)
         except OSError:
             pass
-    litter.remove(os.path.join(folder, "__pycache__"))
+    cleanup.remove(os.path.join(folder, "__pycache__"))
     try:
         os.rmdir(folder)
     except OSError:

@@ -108,8 +108,8 @@ class Shepherd:
             self._job.stop(args[0])
         elif order == "kill" and self._job:
             self._job.kill(args[0])
-        elif order == "litter" and self._job:
-            self._job.litter += args[0]
+        elif order == "cleanup" and self._job:
+            self._job.cleanup += args[0]
 
     def _tell(self, message: Message) -> None:
         self._news.append(message)

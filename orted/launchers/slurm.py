@@ -3,9 +3,9 @@
 import shutil
 from collections.abc import Mapping
 
-from pyrun.orted.head.this_host import is_this_host
 from pyrun.orted.launchers import Command, LaunchRequest
 from pyrun.orted.launchers.slurm_gpus import gres_by_node, steps
+from pyrun.orted.system.this_host import is_this_host
 from pyrun.protocol.hostlist import expand, fold
 from pyrun.protocol.placement import Host
 

@@ -8,8 +8,8 @@ import os
 import time
 from functools import lru_cache
 
-from pyrun.orted.node.programs import find, is_compiled
-from pyrun.orted.node.python_command import is_python_name, parse
+from pyrun.orted.system.programs import find, is_compiled
+from pyrun.orted.system.python_command import is_python_name, parse
 from pyrun.protocol.job import App, JobSpec
 
 HIDDEN_OPEN_MPI = (
@@ -49,6 +49,6 @@ def _links_open_mpi(program: str, library_path: str, _second: int) -> bool:
     """Jobs that start within one second share an answer."""
     if not (os.access(program, os.X_OK) and is_compiled(program)):
         return False
-    from pyrun.orted.node.libraries import links_open_mpi
+    from pyrun.orted.system.libraries import links_open_mpi
 
     return links_open_mpi(program, library_path)

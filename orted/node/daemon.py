@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING
 
 from pyrun.mappers.machine import count_cpus
 from pyrun.mappers.slurm_step import in_step
-from pyrun.orted.exchange import Exchange, Incoming, unreachable
-from pyrun.orted.node.branch import Branch, Member
-from pyrun.orted.node.children import BEATS, MISSED_BEATS, Child, Children
 from pyrun.orted.node.environment import NodeContext
-from pyrun.orted.node.part import Part
+from pyrun.orted.node.local_job import LocalJob
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.node.signal_relay import HOLD
 from pyrun.orted.running import log
+from pyrun.orted.tree.children import BEATS, MISSED_BEATS, Child, Children
+from pyrun.orted.tree.exchange import Exchange, Incoming, unreachable
+from pyrun.orted.tree.reduce import Member, Reduction
 from pyrun.protocol import membership, tree
 from pyrun.protocol.addresses import this_machine
 from pyrun.protocol.calls import Call, Routed
@@ -34,24 +34,24 @@ from pyrun.protocol.services import Port, ReleasePort, ReservePort
 from pyrun.protocol.settings import UniverseSettings
 
 if TYPE_CHECKING:
-    from pyrun.orted.node.growth import Growth
+    from pyrun.orted.tree.bootstrap import Bootstrap
 
 # The module that serves the calls of each protocol module. Its `install(daemon)` is called at the
 # first of them, so that a job pays only for what it uses.
 SERVICES = {
-    "check": "pyrun.orted.node.check.service",
-    "pmix": "pyrun.orted.node.pmix.server",
-    "rank": "pyrun.orted.node.rank_api.dialect",
-    "stacks": "pyrun.orted.node.stacks.service",
-    "status": "pyrun.orted.node.usage",
+    "check": "pyrun.orted.diagnose.check.service",
+    "pmix": "pyrun.orted.wireup.pmix.server",
+    "rank": "pyrun.orted.wireup.python.dialect",
+    "stacks": "pyrun.orted.diagnose.stacks.service",
+    "status": "pyrun.orted.diagnose.usage",
     "survey": "pyrun.orted.node.survey",
 }
 LAST_WORDS = 4.0  # Seconds after the grace period: helpers get their SIGTERM only then.
-_FAREWELL = 10.0  # Seconds that the daemons below have to leave.
+_DISMISSAL = 10.0  # Seconds that the daemons below have to leave.
 
 
 class Daemon:
-    make_part = Part
+    make_local_job = LocalJob
 
     def __init__(self, name: str, shepherds: ShepherdPool, root: bool = False) -> None:
         self.name = name
@@ -62,17 +62,16 @@ class Daemon:
         self.cores, self.threads = count_cpus()
         self.clock_offset = 0.0  # From this host's clock to the head's.
         self.exchange = Exchange(name, self._route, self._load_service)
-        self.head_exchange: Exchange | None = None  # If the head is in this process.
         self.children = Children(self._from_child, self._lose_child)
-        self.parts: dict[int, Part] = {}
-        self.growth: Growth | None = None
+        self.local_jobs: dict[int, LocalJob] = {}
+        self.bootstrap: Bootstrap | None = None
         self.on_leave: list[Callable[[], Awaitable[object]]] = []  # Awaited before we exit.
         self.leaving = False
         self.in_step = in_step(os.environ)  # Of a Slurm job.
         self.step_variables: dict[str, str | None] = {}
         self._loop = asyncio.get_running_loop()
         self._environ = {portable(name): portable(value) for name, value in os.environb.items()}
-        self._branches: dict[int, Branch] = {}
+        self._reductions: dict[int, Reduction] = {}
         self._ports: dict[int, socket.socket] = {}
         self._services: set[str] = set()
         self._beating: asyncio.TimerHandle | None = None
@@ -84,7 +83,9 @@ class Daemon:
         return time.time() + self.clock_offset
 
     def context_for(self, launch: tree.Launch) -> NodeContext:
-        others = (part for part in self.parts.values() if part.job != launch.job)
+        others = (
+            local_job for local_job in self.local_jobs.values() if local_job.job != launch.job
+        )
         return NodeContext(
             self.name,
             self.cores,
@@ -92,7 +93,7 @@ class Daemon:
             self._environ,
             launch.spec.host == os.uname().nodename,
             self.settings.launcher == "local",
-            sum(len(part.ranks) for part in others if not part.ended),
+            sum(len(local_job.ranks) for local_job in others if not local_job.ended),
             self.step_variables,
         )
 
@@ -114,43 +115,48 @@ class Daemon:
         return self._detached
 
     def terminate(self) -> None:
-        """A scheduler or a service manager wants us gone: fail our jobs, so that they end well."""
+        """A scheduler or a service manager wants us gone: the head fails our jobs, which end well."""
         if not self.leaving:  # Slurm sends SIGTERM twice at its time limit.
             self.leaving = True
-            for part in self.parts.values():
-                self._fail_for_termination(part)
-            if not self.parts:
+            self.parent.send(membership.Leaving(self.name, self.now()))
+            for local_job in self.local_jobs.values():
+                local_job.stop(signal.SIGTERM)
+            if not self.local_jobs:
                 self._detach(None)
             elif not self.in_step:  # There, Slurm and the head say how long ranks may take.
                 self._loop.call_later(self._longest_grace() + LAST_WORDS, self._detach, None)
 
     def pass_on(self, number: int) -> None:
         """Slurm has sent us a signal, as the task of its step."""
-        for part in self.parts.values():
-            part.signal_from_step(number)
+        for local_job in self.local_jobs.values():
+            local_job.signal_from_step(number)
 
     async def outlast_parent(self) -> None:
         """When Slurm ends a job, it kills the head as soon as the batch script has exited, which
         a shell does at once. The ranks still get their time to save, as they would under srun."""
         self.children.drop_all()
-        await asyncio.sleep(HOLD if self.parts else 0)
+        await asyncio.sleep(HOLD if self.local_jobs else 0)
         if self.leaving:
-            for job, branch in self._branches.items():
-                branch.down(tree.Credit(job, 1 << 62))  # Or a rank that prints would block.
+            for job, reduction in self._reductions.items():
+                reduction.down(tree.Credit(job, reduction.attempt, 1 << 62))  # Or ranks block.
             deadline = self._loop.time() + self._longest_grace()
-            while self._loop.time() < deadline and not all(p.ended for p in self.parts.values()):
+            while self._loop.time() < deadline and not all(
+                p.ended for p in self.local_jobs.values()
+            ):
                 await asyncio.sleep(HOLD / 4)
 
     def _longest_grace(self) -> float:
-        return max((part.launch.spec.grace for part in self.parts.values()), default=0)
+        return max(
+            (local_job.launch.spec.grace for local_job in self.local_jobs.values()), default=0
+        )
 
     def abandon_jobs(self) -> None:
         """Kill all ranks here, and forget all jobs: the head has given them up, or is gone."""
         if self._beating:
             self._beating.cancel()
-        for job in [*self.parts, *self._ports]:
+        for job in [*self.local_jobs, *self._ports]:
             self._forget(job)
-        self._branches.clear()
+        self._reductions.clear()
         self.exchange.lose()
 
     async def leave(self, for_good: bool) -> None:
@@ -158,10 +164,10 @@ class Daemon:
         self.abandon_jobs()
         if not for_good:
             self.children.drop_all()
-        dismissed = self.children.dismiss(membership.Shutdown(), _FAREWELL)
+        dismissed = self.children.dismiss(membership.Shutdown(), _DISMISSAL)
         await asyncio.gather(dismissed, self.shepherds.close(), *(do() for do in self.on_leave))
-        if self.growth:
-            await self.growth.close()
+        if self.bootstrap:
+            await self.bootstrap.close()
 
     def _detach(self, reason: str | None) -> None:
         if not self._detached.done():
@@ -189,11 +195,11 @@ class Daemon:
         if isinstance(message, tree.Launch):
             self._launch(message)
         elif isinstance(message, tree.JobMessage):
-            if branch := self._branches.get(message.job):
-                branch.down(message)
-            if isinstance(message, tree.Forget):
-                self._branches.pop(message.job, None)
-                self._forget(message.job)
+            if reduction := self._reduction_for(message):
+                reduction.down(message)
+                if isinstance(message, tree.Forget):
+                    del self._reductions[message.job]
+                    self._forget(message.job)
         elif isinstance(message, Routed):
             self._route(message, came_down=True)
         elif isinstance(message, membership.Pong):
@@ -203,17 +209,19 @@ class Daemon:
 
     def _from_child(self, child: Child, message: Record) -> None:
         if isinstance(message, tree.JobMessage):
-            if branch := self._branches.get(message.job):
-                branch.up(child, message)
+            if reduction := self._reduction_for(message):
+                reduction.up(child, message)
         elif isinstance(message, Routed):
             self._route(message)
         elif isinstance(message, membership.Ping):
             child.send(membership.Pong(message.sent, self.now()))
+        elif isinstance(message, membership.Leaving):
+            self.parent.send(message)
         elif isinstance(message, membership.NodesLost):
             self.children.unroute(child, message.names)
             self._report_lost(message)
-        elif self.growth:
-            self.growth.receive(child, message)
+        elif self.bootstrap:
+            self.bootstrap.receive(child, message)
 
     def _route(self, routed: Routed, came_down: bool = False) -> None:
         if routed.target == self.name:
@@ -227,10 +235,10 @@ class Daemon:
 
     def _lose_child(self, child: Child, reason: str) -> None:
         log(f"Lost {child.name}. {reason}")
-        if not (self.growth and self.growth.lose(child, reason)):
+        if not (self.bootstrap and self.bootstrap.lose(child, reason)):
             self._report_lost(membership.NodesLost(list(child.names), reason, self.now()))
-        for branch in list(self._branches.values()):
-            branch.drop(child)
+        for reduction in list(self._reductions.values()):
+            reduction.drop(child)
 
     def _report_lost(self, lost: membership.NodesLost) -> None:
         self.parent.send(lost)
@@ -249,39 +257,47 @@ class Daemon:
         members: list[Member] = list(self.children.with_ranks(launch.map))
         for child in members:
             child.send(launch)
-        part = None
+        local_job = None
         if launch.map.index_of(self.name) is not None:
-            part = self.parts[job] = self.make_part(self, launch, partial(self._from_part, job))
-            members.append(part)
+            local_job = self.local_jobs[job] = self.make_local_job(
+                self, launch, partial(self._from_local_job, job)
+            )
+            members.append(local_job)
         readers = members if stdin == STDIN_ALL else []
         if 0 <= stdin < launch.map.size:
             reader = self.children.routes.get(host := launch.map.host_of(stdin))
-            readers = [each for each in members if each is (part if host == self.name else reader)]
-        branch = self._branches[job] = Branch(job, members, readers, self.parent.send, self.window)
-        if part:
-            part.start()
+            readers = [
+                each for each in members if each is (local_job if host == self.name else reader)
+            ]
+        reduction = self._reductions[job] = Reduction(
+            job, launch.attempt, members, readers, self.parent.send, self.window
+        )
+        if local_job:
+            local_job.start()
             if self.leaving:
-                self._fail_for_termination(part)
+                local_job.stop(signal.SIGTERM)
         elif not members:  # Its nodes were lost while the launch was on its way.
-            branch.down(launch)
+            reduction.down(launch)
 
-    def _from_part(self, job: int, message: Record) -> None:
-        if isinstance(message, tree.JobMessage) and job in self.parts and job in self._branches:
-            self._branches[job].up(self.parts[job], message)
+    def _reduction_for(self, message: tree.JobMessage) -> Reduction | None:
+        reduction = self._reductions.get(message.job)
+        return reduction if reduction and reduction.attempt == message.attempt else None
+
+    def _from_local_job(self, job: int, message: Record) -> None:
+        if (
+            isinstance(message, tree.JobMessage)
+            and job in self.local_jobs
+            and job in self._reductions
+        ):
+            self._reductions[job].up(self.local_jobs[job], message)
 
     def _forget(self, job: int) -> None:
-        if part := self.parts.pop(job, None):
-            part.send(tree.Forget(job))
+        if local_job := self.local_jobs.pop(job, None):
+            local_job.send(tree.Forget(job, local_job.launch.attempt))
         if port := self._ports.pop(job, None):
             port.close()
-        if self.leaving and not self.parts:
+        if self.leaving and not self.local_jobs:
             self._detach(None)
-
-    def _fail_for_termination(self, part: Part) -> None:
-        cause = "Its daemon got SIGTERM, as from scancel, a time limit or a shutdown."
-        if self.in_step or not part.ended:
-            part.fail("node", 128 + signal.SIGTERM, None, cause)
-            part.stop(signal.SIGTERM)
 
     def _reserve_port(self, request: ReservePort, call: Incoming) -> None:
         """Bound but not listening: the kernel gives the port to nobody else, yet a rank that sets

@@ -10,8 +10,8 @@ Any other program, a shell script that starts Python included, sees no change.
 import os
 
 from pyrun.orted.inside import orders
-from pyrun.orted.node.programs import find, is_compiled
-from pyrun.orted.node.python_command import is_python_name, parse, program_index
+from pyrun.orted.system.programs import find, is_compiled
+from pyrun.orted.system.python_command import is_python_name, parse, program_index
 from pyrun.protocol.job import App, portable
 
 _STARTUP = portable(os.path.dirname(os.path.abspath(orders.__file__))) + "/startup"

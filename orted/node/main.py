@@ -184,14 +184,14 @@ class Node:
     async def _report(self, terms: Adopt, key: str) -> None:
         daemon, below = self.daemon, Joined([])
         if terms.below:
-            from pyrun.orted.node.door import Door
-            from pyrun.orted.node.growth import Growth
+            from pyrun.orted.tree.bootstrap import Bootstrap
+            from pyrun.orted.tree.listener import Listener
 
             try:
-                daemon.growth = growth = Growth(daemon, Door(terms.settings), terms)
-                growth.open(key)
-                growth.start()
-                below = await growth.gather()
+                daemon.bootstrap = bootstrap = Bootstrap(daemon, Listener(terms.settings), terms)
+                bootstrap.open(key)
+                bootstrap.start()
+                below = await bootstrap.gather()
             except PyrunError as error:
                 below = Joined([], [StartFailure([daemon.name], "listen", "", str(error))])
         own = daemon.info(daemon.parent.local_address, self._slots)

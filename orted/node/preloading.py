@@ -12,14 +12,14 @@ import socket
 from typing import TYPE_CHECKING, Any
 
 from pyrun.orted.inside import orders
-from pyrun.orted.node.python_command import PythonCommand, is_python_name, parse
+from pyrun.orted.node.launch import Starter, explain_unstartable, raw
 from pyrun.orted.node.shepherds import Shepherd, ShepherdPool
-from pyrun.orted.node.starting import Starter, explain_unstartable, raw
 from pyrun.orted.node.warm_process import WarmProcess
+from pyrun.orted.system.python_command import PythonCommand, is_python_name, parse
 from pyrun.protocol.errors import PyrunError, UsageError
 
 if TYPE_CHECKING:
-    from pyrun.orted.node.part import Part
+    from pyrun.orted.node.local_job import LocalJob
 
 MAX_KEPT = 4
 _BOOT = os.fsencode(os.path.dirname(os.path.abspath(orders.__file__)) + "/warm/boot.py")
@@ -70,10 +70,10 @@ _slots: dict[ShepherdPool, dict[str, _Slot]] = {}  # The one that was used last 
 class Preloading:
     """One job's way to its shepherd. It adds to `settings` what that shepherd needs."""
 
-    def __init__(self, part: "Part", starter: Starter, settings: dict[str, Any]) -> None:
-        self._part, self._settings, self._apps = part, settings, starter.apps
-        self._shepherds = part.daemon.shepherds
-        self._spec = spec = part.launch.spec
+    def __init__(self, local_job: "LocalJob", starter: Starter, settings: dict[str, Any]) -> None:
+        self._local_job, self._settings, self._apps = local_job, settings, starter.apps
+        self._shepherds = local_job.daemon.shepherds
+        self._spec = spec = local_job.launch.spec
         commands = list(map(preloadable, starter.commands))
         if any(each.interpreter != commands[0].interpreter for each in commands):
             raise UsageError(
@@ -90,11 +90,13 @@ class Preloading:
             {name: value for name, value in environment.items() if name not in _WITHHELD}
             for _, _, environment in settings["apps"]
         ]
-        self._here = sorted({rank.seat.app for rank in part.ranks.values()})
-        self._masks = list(dict.fromkeys(rank.seat.cpus for rank in part.ranks.values()))
+        self._here = sorted({rank.seat.app for rank in local_job.ranks.values()})
+        self._masks = list(dict.fromkeys(rank.seat.cpus for rank in local_job.ranks.values()))
 
         # Libraries size their thread pools as they load: let them see the widest rank.
-        model = max(part.ranks.values(), key=lambda rank: len(rank.seat.cpus or range(1 << 20)))
+        model = max(
+            local_job.ranks.values(), key=lambda rank: len(rank.seat.cpus or range(1 << 20))
+        )
         self._app, self._cpus = model.seat.app, model.seat.cpus
         self._environment = self._environments[self._app].copy()
         if threads := starter.own_variables(model).get(_THREADS):
@@ -119,7 +121,7 @@ class Preloading:
             async with slot.turn:
                 return await self._shepherd_from(slot)
         except _Unstartable as error:
-            self._part.fail("start", error.args[0], None, *error.args[1:])
+            self._local_job.fail("start", error.args[0], None, *error.args[1:])
             return None
         finally:
             slot.users -= 1
@@ -177,7 +179,7 @@ class Preloading:
             answer = await process.answer()
             if answer[0] != "forked":
                 return answer
-            warnings = process.warnings if 0 in self._part.ranks else []
+            warnings = process.warnings if 0 in self._local_job.ranks else []
             self._settings["printed"] = process.printed_by_imports
             self._settings["warnings"] = raw("".join(f"pyrun: {each}\n" for each in warnings))
             return self._shepherds.own(Shepherd(answer[1], ours.detach()))

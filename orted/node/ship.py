@@ -5,7 +5,7 @@ import tempfile
 import time
 import zlib
 
-from pyrun.orted.inside import litter
+from pyrun.orted.inside import cleanup
 from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.job import App, ShippedFile
 
@@ -30,7 +30,7 @@ def unpack(files: list[ShippedFile], launch_name: str) -> Unpacked:
             shipped[name] = os.stat(path).st_mtime_ns
     except OSError as error:
         if folder:
-            litter.remove(folder)
+            cleanup.remove(folder)
         raise PyrunError(
             f"Cannot write the shipped files to {tempfile.gettempdir()}: {error.strerror}.",
             "Make room there, or set TMPDIR on that host.",

@@ -4,8 +4,8 @@ import asyncio
 from functools import cache
 
 from pyrun.mappers.machine import read_topology
-from pyrun.orted.exchange import Incoming
 from pyrun.orted.node.daemon import Daemon
+from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.survey import Survey, Topologies
 from pyrun.protocol.topology import Topology

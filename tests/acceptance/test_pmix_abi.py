@@ -3,7 +3,7 @@
 import ctypes
 import subprocess
 
-from pyrun.orted.node.pmix import abi, upcalls
+from pyrun.orted.wireup.pmix import abi, upcalls
 from pyrun.protocol.pmix import WILDCARD
 from support.needs import need, need_program
 

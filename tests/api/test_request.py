@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from pyrun.client.request import MAX_SHIPPED, build_app, build_job, working_directory
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.placement import Placement
-from pyrun.request import MAX_SHIPPED, build_app, build_job, working_directory
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,7 @@ from support.universes import Universe, new_name, resident
 # Sends some records to one socket, and prints the kinds of those that come back.
 SEND = """
 import sys
-from pyrun.launcher.command_line import parse
+from pyrun.launcher.options.command_line import parse
 from pyrun.protocol import admission, calls, client, local, rank
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.errors import DisconnectedError

@@ -327,6 +327,11 @@ def test_init_imports_nothing_heavy(pyrun):
     """)
     loaded = set(pyrun.ok("-np", 1, program).stdout.split())
     heavy = {"asyncio", "click", "dataclasses", "inspect", "json", "pathlib", "ssl", "threading"}
-    assert "pyrun.rank" in loaded
+    assert "pyrun.rank.me" in loaded
     assert not loaded & heavy
-    assert not loaded & {"socket", "pyrun.registry", "pyrun.protocol.jobmap", "pyrun.client"}
+    assert not loaded & {
+        "socket",
+        "pyrun.rank.registry",
+        "pyrun.protocol.jobmap",
+        "pyrun.client.heads",
+    }

@@ -47,7 +47,10 @@ def test_stdin_for_a_rank_that_does_not_exist_is_refused(pyrun):
 
 @every_way
 def test_closed_stdin_is_an_empty_one(pyrun):
-    assert pyrun.run(shell(f"{pyrun.line('-np', 2, ECHO)} <&-")).expect(0).lines == ["0:", "1:"]
+    assert pyrun.run(shell(f"{pyrun.line('-np', 2, ECHO)} <&-")).expect(0).lines == [
+        "0:",
+        "1:",
+    ]
 
 
 def test_a_stdin_that_stays_open_does_not_hold_us(pyrun):

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from pyrun.launcher.command_line import parse
+from pyrun.launcher.options.command_line import parse
 from support.programs import EXAMPLES, ROOT, script
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pyrun.launcher.appfile import MAX_APP_FILE
-from pyrun.launcher.command_line import parse
+from pyrun.launcher.options.appfile import MAX_APP_FILE
+from pyrun.launcher.options.command_line import parse
 from pyrun.protocol.errors import LimitError, PyrunError, UsageError
 
 CLEAN = "-n 1 ./coupler --colour=#fff 'é b'\n-n 6 -wdir ocean python model.py\n"
@@ -76,7 +76,8 @@ def test_a_fault_is_placed_and_explained(content, words):
 
 def test_bytes_reach_the_program_whatever_the_locale():
     Path("apps").write_bytes(b"a \xc3\xa9 \xe9\n")
-    code = "from pyrun.launcher.command_line import parse; print(ascii(parse(['--app', 'apps'])))"
+    code = "from pyrun.launcher.options.command_line import parse; "
+    code += "print(ascii(parse(['--app', 'apps'])))"
     environ = {"LC_ALL": "C", "PYTHONUTF8": "0"}
     shown = subprocess.check_output([sys.executable, "-c", code], env=environ, text=True)
     assert ascii(["a", "é", "\udce9"]) in shown

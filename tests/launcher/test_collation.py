@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrun.launcher.collation import collate
+from pyrun.launcher.display.collation import collate
 
 TEXTS = st.lists(st.sampled_from([b"a\n", b"b\n", b"c\n", b"\n"]), min_size=1).map(b"".join)
 

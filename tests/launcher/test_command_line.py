@@ -9,11 +9,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pyrun.launcher.command_line import FLAGS, parse
+from pyrun.client.settings import MAX_NUMBER
+from pyrun.launcher.options.command_line import FLAGS, parse
 from pyrun.protocol.errors import PyrunError, UsageError
 from pyrun.protocol.job import STDIN_ALL, STDIN_NONE
 from pyrun.protocol.settings import UniverseSettings
-from pyrun.settings import MAX_NUMBER
 
 
 @pytest.fixture(autouse=True)

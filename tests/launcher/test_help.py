@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from pyrun.launcher.command_line import FLAGS, parse
-from pyrun.launcher.flags import TOPICS
-from pyrun.launcher.foreign_flags import REMEDIES
-from pyrun.launcher.help import reference
+from pyrun.launcher.options.command_line import FLAGS, parse
+from pyrun.launcher.options.flags import TOPICS
+from pyrun.launcher.options.foreign_flags import REMEDIES
+from pyrun.launcher.options.help import reference
 from pyrun.protocol.version import RELEASE
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -60,7 +60,7 @@ def test_the_shell_is_offered_what_may_come_next(printed, monkeypatch, line, off
 
 def test_the_reference_is_current():
     assert (DOCS / "options.md").read_text() == reference(FLAGS), (
-        "Run: python -m pyrun.launcher.help > docs/options.md"
+        "Run: python -m pyrun.launcher.options.help > docs/options.md"
     )
 
 

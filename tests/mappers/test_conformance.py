@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from pyrun.launcher.command_line import parse
-from pyrun.launcher.map_view import map_as_json
+from pyrun.launcher.display.map_view import map_as_json
+from pyrun.launcher.options.command_line import parse
 from pyrun.mappers.mapping import universe_hosts
 from pyrun.protocol.errors import PyrunError
 from support.maps import CONFORMANCE, cases, dry_run_map, placement

@@ -17,8 +17,8 @@ from pyrun.protocol.services import Port
 SPEC = JobSpec([App(["a\udcff", ""], "/", {"k.e": "é"})], Placement(), limits={7: (1024, -1)})
 RECORDS = [
     Submit(1, SPEC),
-    tree.Output(1, 2, 1, 0.5, b"\x00\xff line\n"),
-    tree.Release(1, "fence", 0, b""),
+    tree.Output(1, 0, 2, 1, 0.5, b"\x00\xff line\n"),
+    tree.Release(1, 0, "fence", 0, b""),
     Routed("a", "", Reply(3, Port(80), None, True)),
 ]
 STREAM = b"".join(piece for record in RECORDS for piece in encode(record))
@@ -57,12 +57,12 @@ def test_an_oversized_frame_is_refused_from_its_header():
         ["os.system", "true"],
         ["../job.App"],
         ["tree.Credit", 1],
-        ["tree.Credit", 1, 2, 3],
-        ["tree.Credit", 1, "2"],
-        ["tree.Credit", 1, True],
+        ["tree.Credit", 1, 0, 2, 3],
+        ["tree.Credit", 1, 0, "2"],
+        ["tree.Credit", 1, 0, True],
         ["job.App", ["x", 1], "/", {}, None, False],
         ["job.App", ["x"], "/", {"k": None}, None, False],
-        ["calls.Routed", "a", "b", ["tree.Forget", 1]],
+        ["calls.Routed", "a", "b", ["tree.Forget", 1, 0]],
     ],
 )
 def test_a_record_of_the_wrong_shape_is_refused(value):

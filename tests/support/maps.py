@@ -4,7 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
-from pyrun.launcher.command_line import parse
+from pyrun.launcher.options.command_line import parse
 from pyrun.mappers.machine import read_topology
 from pyrun.mappers.mapping import dry_run_nodes, map_job
 

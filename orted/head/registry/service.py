@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pyrun.orted.exchange import Incoming
 from pyrun.orted.head.callers import ExitWatch, job_of
 from pyrun.orted.head.head import Head, Observer
 from pyrun.orted.head.job import Job
 from pyrun.orted.head.registry.core import Registry
 from pyrun.orted.head.registry.store import Owner
+from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol import registry as requests
 from pyrun.protocol import values
 from pyrun.protocol.errors import ProtocolError

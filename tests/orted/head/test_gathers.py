@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pyrun.orted.exchange import Incoming
 from pyrun.orted.head.gathers import Gathers
+from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.calls import Call
 from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.pmix import WILDCARD, Gather, Namespace

@@ -1,0 +1,1 @@
+"""Reaching a head, and building the request for a job: for the commands and the API alike."""

@@ -1,0 +1,217 @@
+"""The keywords of the Python API, and the request that they come to.
+
+Each is checked here: a head hangs up on a request with a wrong field, and so ends its sender's
+other jobs.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from pyrun.client.arguments import integer, text
+from pyrun.client.request import build_app, build_job
+from pyrun.client.settings import MAX_NUMBER, comma_list, read_warning, to_seconds
+from pyrun.mappers.request import AppPlacementOptions, PlacementOptions, read_placement
+from pyrun.protocol.errors import UsageError
+from pyrun.protocol.job import STDIN_NONE, JobSpec
+
+Path = str | os.PathLike[str]
+Command = Sequence[str | bytes | os.PathLike[str]]
+
+_decoded: tuple[dict[Any, Any], dict[str, str]] = {}, {}
+
+
+class HostKeywords(TypedDict, total=False):
+    hosts: str | Sequence[str] | None
+    hostfile: Path | None
+    allocation: str | None
+
+
+class DaemonKeywords(TypedDict, total=False):
+    launcher: str | None
+    ssh_command: str | Sequence[str] | None
+    ssh_args: str | Sequence[str] | None
+    remote_python: Path | Sequence[str] | None
+    interface: str | Sequence[str] | None
+    port_range: str | tuple[int, int] | None
+    fanout: int | None
+    start_timeout: float | None
+    heartbeat_timeout: float | None
+
+
+class UniverseKeywords(HostKeywords, DaemonKeywords, total=False):
+    pass
+
+
+class JobKeywords(HostKeywords, total=False):
+    np: int | None
+    per_node: int | str | None
+    nnodes: int | None
+    map_by: str | None
+    rank_by: str | None
+    bind_to: str | None
+    cpus_per_rank: int | None
+    gpus_per_rank: int | None
+    cpu_list: str | Sequence[int] | None
+    rankfile: Path | None
+    use_hwthreads: bool
+    oversubscribe: bool | None
+    mem_bind: str | None
+    defaults: str | None
+    mapper: str | None
+
+    cwd: Path | None
+    env: Mapping[str, str] | None
+    inherit_env: bool | Iterable[str]
+    no_env: str | Iterable[str]
+    python: Path | None
+    preload: str | Iterable[str]
+    ship: Path | Iterable[Path]
+    name: str
+    name_server: Path | None
+    master_addr: str | None
+    master_port: int | None
+    pmix_library: Path | None
+    output_pty: bool | None
+
+    timeout: float | None
+    stall_timeout: float | None
+    grace: float
+    warn_signal: str | None
+    keep_going: bool
+    max_restarts: int
+
+
+class ProgramKeywords(JobKeywords, total=False):
+    input: str | bytes | None
+    capture_output: bool
+    check: bool
+
+
+class RunKeywords(ProgramKeywords, DaemonKeywords, total=False):
+    pass
+
+
+class CallKeywords(JobKeywords, DaemonKeywords, total=False):
+    pass
+
+
+def checked(keywords: Mapping[str, Any], kind: Any, *also: str) -> dict[str, Any]:
+    """The keywords that are not None, once all are known to be of this kind."""
+    for name in keywords.keys() - kind.__optional_keys__ - set(also):
+        if name in DaemonKeywords.__optional_keys__:
+            raise UsageError(
+                f"{name}= says how to start daemons, but this universe's are running.",
+                "Give it to Universe(), or to 'pyorted start'.",
+            )
+        import difflib
+
+        nearest = difflib.get_close_matches(name, [*kind.__optional_keys__, *also], n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else "Pass a function's own with partial()."
+        raise TypeError(f"Unexpected keyword argument {name!r}. {hint}")
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def command_words(command: Command) -> list[str]:
+    if isinstance(command, str | bytes | os.PathLike):
+        raise UsageError(
+            f"The command must be a list of words, not {command!r:.80}.",
+            'Write it as ["./solver", "in.dat"], or as ["sh", "-c", line] for a shell.',
+        )
+    return [_path("command's word", word) for word in command]
+
+
+def job_spec(
+    argv: list[str], given: Mapping[str, Any], python: Sequence[str] | None, *, in_universe: bool
+) -> JobSpec:
+    """The request for one program. `python` runs a script.py, unless the keywords name another."""
+    environ = _environment()
+    inherit, ship = given.get("inherit_env", True), given.get("ship", ())
+    module = argv[:1] == ["-m"]
+    if not isinstance(env := given.get("env", {}), Mapping):
+        raise UsageError(f"env cannot be {env!r:.80}.", 'Give a dict, such as {"NAME": "value"}.')
+    app = build_app(
+        argv[module:],
+        environ,
+        cwd=_path("directory", given.get("cwd", "")),
+        env={
+            text("variable's name", name): _path(f"variable {name}", value)
+            for name, value in env.items()
+        },
+        inherit=None if inherit is True else _names("variable", inherit or ()),
+        module=module,
+        python=[_path("interpreter", given["python"])] if "python" in given else python,
+    )
+    port, timeout = given.get("master_port"), _seconds("timeout", given.get("timeout", 0)) or None
+    return build_job(
+        [app],
+        read_placement(*placement_options(given), environ, in_universe=in_universe),
+        environ,
+        stdin=0 if "input" in given else STDIN_NONE,
+        output_pty=bool(given["output_pty"]) if "output_pty" in given else None,
+        timeout=timeout,
+        warning=read_warning("warn_signal", text("warning", given.get("warn_signal", "")), timeout),
+        stall_timeout=_seconds("stall_timeout", given.get("stall_timeout", 0)) or None,
+        grace=_seconds("grace", given.get("grace", JobSpec.grace)),
+        keep_going=bool(given.get("keep_going")),
+        max_restarts=integer("number of restarts", given.get("max_restarts", 0), 0, MAX_NUMBER),
+        no_env=_names("family of variables", given.get("no_env", ())),
+        master_addr=text("master address", given.get("master_addr", "")) or None,
+        master_port=None if port is None else integer("master port", port),
+        pmix_library=_path("PMIx library", given.get("pmix_library", "")),
+        name_server=_path("name server's file", given.get("name_server", "")),
+        preload=_names("module to preload", given.get("preload", ())),
+        ship=[_path("file to ship", path) for path in _one_or_more(ship)],
+        name=text("job's name", given.get("name", "")),
+        want_ranks=True,
+    )
+
+
+def placement_options(
+    given: Mapping[str, Any],
+) -> tuple[PlacementOptions, list[AppPlacementOptions]]:
+    options = {name: given[name] for name in PlacementOptions._fields if name in given}
+    for name, value in options.items():
+        if name in ("use_hwthreads", "oversubscribe"):
+            options[name] = bool(value)
+        elif name in ("nnodes", "cpus_per_rank", "gpus_per_rank", "per_node"):
+            word = name == "per_node" and isinstance(value, str)
+            options[name] = value if word else integer(f"count {name}", value, 1, MAX_NUMBER)
+        elif name != "cpu_list":
+            options[name] = _path(f"keyword {name}", value)
+    count = integer("count np", given["np"], 1, MAX_NUMBER) if "np" in given else None
+    hosts = [text("host", host) for host in _one_or_more(given.get("hosts", ()))]
+    if "hosts" in given and not hosts:
+        raise UsageError("The list of hosts is empty.", "Name some, or leave hosts= out.")
+    hostfile = _path("host file", given["hostfile"]) if "hostfile" in given else None
+    return PlacementOptions(**options), [AppPlacementOptions(count, hosts or None, hostfile)]
+
+
+def _environment() -> dict[str, str]:
+    """A copy of os.environ, not to be changed. It is decoded anew only when it has changed."""
+    global _decoded
+    raw, decoded = _decoded
+    if (now := getattr(os.environ, "_data", os.environ)) != raw:
+        raw = dict(now)
+        decoded = {os.fsdecode(name): os.fsdecode(value) for name, value in raw.items()}
+        _decoded = raw, decoded
+    return decoded
+
+
+def _names(what: str, value: Any) -> list[str]:
+    return comma_list([text(what, name) for name in _one_or_more(value)]) if value else []
+
+
+def _one_or_more(value: Any) -> Iterable[Any]:
+    return [value] if isinstance(value, str | bytes) or not isinstance(value, Iterable) else value
+
+
+def _path(what: str, value: object) -> str:
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else text(what, value)
+
+
+def _seconds(name: str, value: Any) -> float:
+    try:
+        return to_seconds(value)
+    except (TypeError, ValueError):
+        raise UsageError(f"{name} cannot be {value!r:.80}.", "Give a time in seconds.") from None

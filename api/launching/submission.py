@@ -1,0 +1,189 @@
+"""One job as a Python caller has it: its future, its input and output, and its result."""
+
+import codecs
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, Generic, TextIO, TypeVar
+
+from pyrun.client.arguments import integer
+from pyrun.launching.results import Piece, Result, build_result
+from pyrun.protocol import client
+from pyrun.protocol.errors import DisconnectedError, UsageError
+from pyrun.protocol.job import JobSpec
+from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.outcome import Attempt
+from pyrun.protocol.phrases import note_text
+from pyrun.protocol.record import Record
+from pyrun.protocol.tree import CREDIT_STEP, OUTPUT_COST, STDERR, STDOUT
+
+T = TypeVar("T")
+
+
+class Job(Future[T]):
+    """The future of a job's result. Unlike other futures, it can be cancelled while it runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ticket = 0
+        self._send: Callable[[Record], None] = lambda _: None
+        self._launched = False
+
+    def cancel(self) -> bool:
+        """End the job, with SIGTERM and after its grace period SIGKILL, unless it is over.
+
+        `concurrent.futures.wait` returns it once its processes are gone.
+        """
+        if cancelled := super().cancel():
+            self._tell(client.Interrupt(self._ticket, int(signal.SIGTERM)))
+        return cancelled
+
+    def running(self) -> bool:
+        """Whether it has left the queue, and is neither over nor cancelled."""
+        return self._launched and not self.done()
+
+    def send_signal(self, number: int) -> None:
+        """Send a signal to the ranks, if they are running."""
+        self._tell(client.Forward(self._ticket, integer("signal", number, 1, signal.NSIG - 1)))
+
+    def _tell(self, message: Record) -> None:
+        try:
+            self._send(message)
+        except DisconnectedError:
+            pass  # The reader of the connection is about to say so.
+
+
+class Submission(Generic[T]):
+    """Takes in what the head says of one ticket. A subclass says what its future's value is."""
+
+    def __init__(self, args: list[str], given: Mapping[str, Any]) -> None:
+        self.future: Job[T] = Job()
+        self._args = args
+        self._text = bool(given.get("text"))
+        self._input = _input_bytes(given.get("input", b""))
+        if given.get("max_restarts") and not isinstance(self._input.obj, bytes):
+            self._input = memoryview(bytes(self._input))  # The caller may change its buffer.
+        self._position = 0
+        self._captured: list[Piece] | None = [] if given.get("capture_output") else None
+        self._streams = {STDOUT: sys.stdout, STDERR: sys.stderr}
+        self._decoders: dict[tuple[int, int, int], codecs.IncrementalDecoder] = {}
+        self._maps: dict[int, JobMap] = {}
+        self._earlier: list[Attempt] = []
+        self._owed: dict[int, int] = {}
+        self._error: Exception | None = None
+
+    def complete(self, spec: JobSpec) -> JobSpec:
+        """The request, with what depends on where the output goes."""
+        if self._captured is None:
+            try:
+                columns, rows = os.get_terminal_size(self._streams[STDOUT].fileno())
+                return spec.replace(terminal=(rows, columns))
+            except (OSError, ValueError, AttributeError):
+                pass
+        return spec
+
+    def attach(self, ticket: int, send: Callable[[Record], None]) -> None:
+        self.future._ticket, self.future._send = ticket, send
+
+    def interrupt(self, number: int) -> None:
+        self.future._tell(client.Interrupt(self.future._ticket, int(number)))
+
+    def receive(self, message: client.TicketMessage) -> None:
+        """Any message but Finished."""
+        try:
+            if isinstance(message, client.Printed):
+                self._printed(message)
+            elif isinstance(message, client.Launched):
+                self._maps[message.job] = message.map
+                self.future._launched = True
+            elif isinstance(message, client.InputWanted):
+                piece = self._input[self._position : self._position + client.STDIN_CHUNK]
+                self._position += len(piece)
+                self.future._tell(client.Input(message.ticket, bytes(piece)))
+            elif isinstance(message, client.Restarting):
+                self._earlier.append((message.result, dict(self._maps)))
+                self._position = 0
+                self._restart()
+        except Exception as error:  # Such as a closed sys.stdout: output would be lost.
+            self._error = error
+            self.interrupt(signal.SIGTERM)
+
+    def finish(self, outcome: client.Finished | Exception) -> None:
+        if isinstance(outcome, client.Finished):
+            for result in *(each for each, _ in self._earlier), outcome.result:
+                for note in result.notes:
+                    say(note_text(note))
+        if not self.future.set_running_or_notify_cancel():
+            return
+        try:
+            if isinstance(outcome, Exception):
+                raise outcome
+            if error := self._error or (outcome.refusal and outcome.refusal.error()):
+                raise error
+            attempts = [*self._earlier, (outcome.result, self._maps)]
+            value = self._value(build_result(self._args, attempts, self._captured, self._text))
+        except BaseException as error:
+            self.future.set_exception(error)
+        else:
+            self.future.set_result(value)
+
+    def _value(self, result: Result[Any]) -> T:
+        raise NotImplementedError
+
+    def _restart(self) -> None:
+        self._maps.clear()
+
+    def _printed(self, printed: client.Printed) -> None:
+        job = printed.job
+        self._owed[job] = owed = self._owed.get(job, 0) + len(printed.data) + OUTPUT_COST
+        if owed >= CREDIT_STEP:
+            self.future._tell(client.Written(printed.ticket, job, self._owed.pop(job)))
+        if not self._error:
+            self._take(printed)
+
+    def _take(self, printed: client.Printed) -> None:
+        if self._captured is not None:
+            self._captured.append((printed.job, printed.rank, printed.stream, printed.data))
+        elif (stream := self._streams[printed.stream]) is not None:
+            self._write(stream, printed)
+
+    def _write(self, stream: TextIO, printed: client.Printed) -> None:
+        if hasattr(stream, "buffer"):
+            stream.flush()
+            stream.buffer.write(printed.data)
+        else:  # A notebook's cell, or a StringIO. A piece may end inside a character.
+            source = printed.job, printed.rank, printed.stream
+            if source not in self._decoders:
+                self._decoders[source] = codecs.getincrementaldecoder("utf-8")("replace")
+            stream.write(self._decoders[source].decode(printed.data))
+        stream.flush()
+
+
+class ProgramSubmission(Submission[Result[Any]]):
+    def __init__(self, args: list[str], given: Mapping[str, Any]) -> None:
+        super().__init__(args, given)
+        self._check = bool(given.get("check"))
+
+    def _value(self, result: Result[Any]) -> Result[Any]:
+        if self._check:
+            result.check_returncode()
+        return result
+
+
+def say(text: str) -> None:
+    """pyrun's own words go to stderr even if the ranks' are captured, as a warning would."""
+    try:
+        print(f"pyrun: {text}", file=sys.stderr, flush=True)
+    except (OSError, ValueError):
+        pass  # It is closed.
+
+
+def _input_bytes(data: Any) -> memoryview:
+    try:
+        return memoryview(data.encode() if isinstance(data, str) else data).cast("B")
+    except TypeError:
+        raise UsageError(
+            f"The input must be str or bytes, not {data!r:.80}.", "Read a file's content first."
+        ) from None

@@ -1,0 +1,1 @@
+"""Being a rank: messages, barriers, names and the registry."""

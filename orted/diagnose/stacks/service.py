@@ -1,0 +1,140 @@
+"""Serves TakeStacks: this node's ranks and those below it, merged, within the time given."""
+
+import asyncio
+import os
+from itertools import islice
+
+from pyrun.orted.diagnose.inquiry import OWN_SHARE, ask_children
+from pyrun.orted.diagnose.stacks.processes import Process, worker_of
+from pyrun.orted.diagnose.stacks.tools import Finding, Tools
+from pyrun.orted.inside.descendants import children_by_parent
+from pyrun.orted.node.daemon import Daemon
+from pyrun.orted.node.local_job import LocalJob, LocalRank
+from pyrun.orted.tree.exchange import Incoming
+from pyrun.protocol.phrases import signal_name
+from pyrun.protocol.stacks import Frame, StackGroup, Stacks, TakeStacks, Wait, merge_stacks
+
+_LATE = Finding(note="There was no time left to take a stack.")
+_IMPORTING = "Not started yet: this is the process that imports the modules of --preload."
+_SOURCE_TIME = 0.5
+_LONGEST_SOURCE = 200
+
+
+class Service:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._looking = asyncio.Lock()  # A process takes one tracer at a time.
+
+    async def take(self, request: TakeStacks, _call: Incoming) -> Stacks:
+        daemon, job_map = self._daemon, request.map
+        children = daemon.children.with_ranks(job_map)
+        (below, unheard), own = await asyncio.gather(
+            ask_children(daemon, children, request, request.time_left), self._take_own(request)
+        )
+        silent = [name for name in unheard if job_map.index_of(name) is not None]
+        return merge_stacks(request.job, job_map.size, [own.replace(silent=silent), *below])
+
+    async def _take_own(self, request: TakeStacks) -> Stacks:
+        stacks = Stacks(request.job, request.map.size)
+        if not (local_job := self._daemon.local_jobs.get(request.job)):
+            return stacks
+        host, waits = self._daemon.name, _waits(local_job)
+        processes: dict[int, Process] = {}
+        findings: dict[int, Finding] = {}
+        try:
+            async with asyncio.timeout(request.time_left * OWN_SHARE), self._looking:
+                await self._look(local_job, processes, findings)
+        except TimeoutError:
+            pass
+        groups = [
+            _group(rank, host, processes.get(number), findings.get(number, _LATE))
+            for number, rank in local_job.ranks.items()
+        ]
+        stacks = merge_stacks(stacks.job, stacks.size, [stacks.replace(groups=groups, waits=waits)])
+        try:  # In a thread, for the file server may be the very thing that hangs.
+            async with asyncio.timeout(_SOURCE_TIME):
+                return await asyncio.to_thread(_with_sources, stacks)
+        except TimeoutError:
+            return stacks
+
+    async def _look(
+        self, local_job: LocalJob, processes: dict[int, Process], findings: dict[int, Finding]
+    ) -> None:
+        """Fills the two tables, so that what was found in time is kept."""
+        alive = [rank for rank in local_job.ranks.values() if rank.pid and not rank.exit]
+        spec = local_job.launch.spec
+
+        def prepare() -> Tools:
+            children = children_by_parent()
+            for rank in alive:
+                processes[rank.rank] = worker_of(rank.pid, children)
+            search_path = spec.apps[0].env.get("PATH") or spec.env.get("PATH", os.defpath)
+            return Tools(search_path, local_job.output, len(alive), self._daemon.cores)
+
+        async def look_at(rank: LocalRank) -> None:
+            if not rank.exit:
+                findings[rank.rank] = await tools.look_at(processes[rank.rank], rank.stderr)
+
+        tools = await asyncio.to_thread(prepare)
+        if local_job.preloading and (pid := local_job.preloading.awaited_pid):
+            process = await asyncio.to_thread(worker_of, pid, {})
+            finding = await tools.look_at(process, None)
+            note = f"{_IMPORTING} {finding.note}".rstrip()
+            processes.update(dict.fromkeys(local_job.ranks, process))
+            findings.update(dict.fromkeys(local_job.ranks, finding._replace(note=note)))
+        # Those that others wait for come first: there may not be time for all.
+        awaited = {rank for late in local_job.collectives.absent().values() for rank in late}
+        async with asyncio.TaskGroup() as tasks:
+            for rank in sorted(alive, key=lambda each: each.rank not in awaited):
+                tasks.create_task(look_at(rank))
+
+
+def _waits(local_job: LocalJob) -> list[Wait]:
+    pooled = local_job.collectives.pooled
+    return [
+        Wait(place, late, [local_job.daemon.name], exact=len(late) == 1 or place not in pooled)
+        for place, late in local_job.collectives.absent().items()
+    ]
+
+
+def _group(rank: LocalRank, host: str, process: Process | None, finding: Finding) -> StackGroup:
+    group = StackGroup([rank.rank], [host], rank.pid, "", ["not started"])
+    if rank.exit:
+        code = rank.exit.returncode
+        how = f"exited with status {code}" if code >= 0 else f"killed by {signal_name(-code)}"
+        return group.replace(states=[how])
+    if not process:
+        return group.replace(states=["alive"], note=finding.note) if rank.pid else group
+    main, *others = finding.threads or [[]]
+    facts = process.pid, process.program, [process.state], finding.tool
+    return StackGroup(group.ranks, group.hosts, *facts, main, others, finding.note)
+
+
+def _with_sources(stacks: Stacks) -> Stacks:
+    known: dict[Frame, Frame] = {}
+
+    def with_source(frame: Frame, pid: int) -> Frame:
+        if frame not in known:
+            path = os.path.join(f"/proc/{pid}/cwd", frame.file)
+            known[frame] = frame.replace(source=_line_of(path, frame.line))
+        return known[frame]
+
+    groups = [
+        group.replace(frames=[with_source(frame, group.pid) for frame in group.frames])
+        for group in stacks.groups
+    ]
+    return stacks.replace(groups=groups)
+
+
+def _line_of(path: str, number: int) -> str:
+    if number < 1 or not os.path.isfile(path):
+        return ""
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return next(islice(file, number - 1, None), "").strip()[:_LONGEST_SOURCE]
+    except OSError:
+        return ""
+
+
+def install(daemon: Daemon) -> None:
+    daemon.exchange.handle(TakeStacks, Service(daemon).take)

@@ -1,0 +1,1 @@
+"""This host's processes, programs and kernel files, as the daemons need them."""

@@ -1,0 +1,93 @@
+"""The daemons directly below one daemon: which nodes each leads to, and whether each lives."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.link import Link
+from pyrun.protocol.record import Record
+
+BEATS = 8  # In a heartbeat timeout.
+MISSED_BEATS = 6  # And a peer is lost, which leaves time to end the job within the timeout.
+
+
+class Child:
+    def __init__(self, name: str, link: Link) -> None:
+        self.name = name
+        self.link = link
+        self.send = link.send
+        self.names: dict[str, None] = {}  # Its own, and those of the nodes below it.
+        self.missed = 0
+
+
+class Children:
+    def __init__(
+        self,
+        on_message: Callable[[Child, Record], None],
+        on_lost: Callable[[Child, str], None],
+    ) -> None:
+        self._on_message = on_message
+        self._on_lost = on_lost
+        self.all: dict[Child, None] = {}
+        self.routes: dict[str, Child] = {}
+
+    def add(self, name: str, link: Link) -> Child:
+        child = Child(name, link)
+        self.all[child] = None
+        self.route(child, [name])
+        link.on_message = partial(self._on_message, child)
+        link.on_close = partial(self._lose, child)
+        return child
+
+    def route(self, child: Child, names: Iterable[str]) -> None:
+        for name in names:
+            child.names[name] = None
+            self.routes[name] = child
+
+    def unroute(self, child: Child, names: Iterable[str]) -> None:
+        for name in list(names):
+            child.names.pop(name, None)
+            if self.routes.get(name) is child:
+                del self.routes[name]
+
+    def with_ranks(self, job_map: JobMap) -> list[Child]:
+        """Those that have ranks at or below them. Costs the smaller of the job and the subtree."""
+        if not self.routes:
+            return []
+        if len(job_map.hosts) < len(self.routes):
+            found = (self.routes.get(host) for host in job_map.hosts)
+            return [child for child in dict.fromkeys(found) if child]
+        has_ranks = job_map.index_of
+        return [c for c in self.all if any(has_ranks(name) is not None for name in c.names)]
+
+    def check_pulses(self, timeout: float) -> None:
+        """Call once a beat. Beats are counted, not seconds: our own stall must blame nobody."""
+        for child in list(self.all):
+            child.missed = 0 if child.link.heard else child.missed + 1
+            child.link.heard = False
+            if child.missed >= MISSED_BEATS:
+                silence = timeout * MISSED_BEATS / BEATS
+                child.link.abort(f"Nothing was heard from it for {silence:.3g} s.")
+
+    def drop_all(self) -> None:
+        for child in self.all:
+            child.link.close()
+        self.all.clear()
+        self.routes.clear()
+
+    async def dismiss(self, message: Record, timeout: float) -> None:
+        """Return when all have hung up, which they do once nothing is left at or below them."""
+        loop = asyncio.get_running_loop()
+        gone = {child: loop.create_future() for child in self.all}
+        self._on_lost = lambda child, _: gone[child].set_result(None)
+        for child in gone:
+            child.send(message)
+        if gone:
+            await asyncio.wait(gone.values(), timeout=timeout)
+        self.drop_all()
+
+    def _lose(self, child: Child, reason: str) -> None:
+        del self.all[child]
+        self._on_lost(child, reason)
+        self.unroute(child, child.names)

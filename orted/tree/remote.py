@@ -1,0 +1,153 @@
+"""Running one of a launcher's commands: handing its daemons the key, and seeing how far they get.
+
+The command line is the same fixed program for every daemon. It prints a mark at each step, and
+reads all the rest from stdin as data, so nothing of the user's passes through a login shell.
+"""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from typing import Any
+
+from pyrun.orted.launchers import Command
+from pyrun.orted.node import shepherds
+from pyrun.orted.node.boot import IMPORTED
+from pyrun.orted.system.pipes import Pipes
+from pyrun.protocol.membership import StartFailure
+from pyrun.protocol.settings import UniverseSettings
+
+_PYTHON = "pyrun-daemon: python"
+_NO_INPUT = "pyrun-daemon: no input"
+_PROGRAM = (
+    f'import sys;del sys.path[0];print("{_PYTHON}",flush=True);import json;'
+    f'start=json.loads(sys.stdin.read().strip() or sys.exit(print("{_NO_INPUT}") or 1));'
+    'sys.path[:0]=start["path"];'
+    "from pyrun.orted.node.boot import main;main(start)"
+)
+_BLANK_LINES = (
+    b"\n" * 16
+)  # For each `read` in the user's ~/.bashrc. JSON may begin with blank lines.
+_TOO_MANY_LOGINS = (b"kex_exchange_identification", b"ssh_exchange_identification")
+# Only ssh itself ends its lines so. Once its daemon is in, its troubles are no news: if they
+# matter, the link is lost too, and that is reported.
+_FROM_SSH = re.compile(rb"^.*\r\n", re.MULTILINE)
+_KEPT = 4096
+_LAST_WORDS = 0.5  # Seconds after an exit, in case something that it left holds the pipes open.
+
+
+def daemon_argv(settings: UniverseSettings) -> list[str]:
+    return [*(settings.remote_python or [sys.executable]), "-E", "-c", _PROGRAM]
+
+
+class Remote(asyncio.SubprocessProtocol):
+    def __init__(self, command: Command, start: Callable[[], Awaitable[dict[str, Any]]]) -> None:
+        """`start` gives what a daemon needs to find us, once there is a key."""
+        self.command = command
+        self.relaying = False  # Its daemons are in: whatever it says now is news.
+        self._start = start
+        self._marks = {_PYTHON: 0, _NO_INPUT: 0, IMPORTED: 0}
+        self._stdout = self._stderr = b""
+        self._status: int | None = None
+
+    async def run(self) -> None:
+        """Return when the command has ended for good. Cancelling kills it."""
+        delay = 0.1
+        while True:
+            await self._run_once()
+            if self._marks[_PYTHON] or not any(sign in self._stderr for sign in _TOO_MANY_LOGINS):
+                return
+            await asyncio.sleep(delay * (1 + os.urandom(1)[0] / 256))  # sshd's MaxStartups.
+            delay = min(2 * delay, 2)
+
+    def failure(self, hosts: list[str], address: str) -> StartFailure:
+        """Why these of its hosts have not come, as far as can be told."""
+        everyone = len(self.command.hosts)
+        failure = StartFailure(
+            hosts,
+            "launcher",
+            os.path.basename(self.command.argv[0]),
+            self._stderr.decode(errors="replace").strip(),
+            timed_out=self._status is None,
+            address=address,
+        )
+        if self._marks[IMPORTED] >= everyone:
+            return failure.replace(step="connect")
+        if self._marks[_NO_INPUT]:
+            return failure.replace(step="stdin")
+        if self._marks[_PYTHON] > self._marks[IMPORTED]:
+            return failure.replace(step="import")
+        # ssh keeps 255 for itself. srun has no such status, but says so when exec fails.
+        ran = self._status not in (None, 255) if everyone == 1 else False
+        if b"execve(" in self._stderr or (ran and not self.command.name_variable):
+            return failure.replace(step="interpreter")
+        return failure
+
+    async def _run_once(self) -> None:
+        self._status, self._stdout, self._stderr = None, b"", b""
+        self._heard, self._exited = asyncio.Event(), asyncio.Event()
+        with closing(Pipes(self._received)) as pipes:
+            try:
+                transport = await pipes.spawn(self, self.command.argv, self.command.env)
+            except OSError as error:
+                self._status = 255
+                self._stderr = f"{self.command.argv[0]}: {error.strerror}".encode()
+            else:
+                await self._watch(transport, pipes)
+
+    async def _watch(self, transport: asyncio.SubprocessTransport, pipes: Pipes) -> None:
+        pid = transport.get_pid()
+        shepherds.helpers.add(pid)
+        try:
+            await self._hand_over(pipes)
+            await self._exited.wait()
+            await _within(_LAST_WORDS, pipes.drained)
+            self._status = transport.get_returncode()
+        finally:
+            if not self._exited.is_set():
+                with suppress(ProcessLookupError):  # The loop tells of an exit a turn after it.
+                    transport.send_signal(signal.SIGTERM)  # Only so does srun take its step along.
+                await _within(2, self._exited)
+            transport.close()
+            shepherds.helpers.discard(pid)
+
+    async def _hand_over(self, pipes: Pipes) -> None:
+        pipes.write(_BLANK_LINES)
+        await self._heard.wait()
+        start = await self._start() | {
+            "name": self.command.hosts[0],
+            "name_variable": self.command.name_variable,
+            "given": self.command.env and dict(self.command.env),
+            "origin": [os.uname().nodename, sorted(os.sched_getaffinity(0)), os.nice(0)],
+        }
+        pipes.write(json.dumps(start).encode() if self._marks[_PYTHON] else b"", last=True)
+
+    def _received(self, descriptor: int, data: bytes) -> None:
+        if descriptor == 1:  # Login scripts print here too.
+            lines, _, self._stdout = (self._stdout[-_KEPT:] + data).rpartition(b"\n")
+            for mark in self._marks:
+                self._marks[mark] += lines.count(mark.encode())
+            if self._marks[_PYTHON]:
+                self._heard.set()
+        elif self.relaying:
+            try:
+                os.write(2, _FROM_SSH.sub(b"", data))
+            except OSError:
+                pass
+        else:
+            self._stderr = (self._stderr + data)[-_KEPT:]
+
+    def process_exited(self) -> None:
+        self._heard.set()
+        self._exited.set()
+
+
+async def _within(seconds: float, event: asyncio.Event) -> None:
+    try:
+        await asyncio.wait_for(event.wait(), seconds)
+    except TimeoutError:
+        pass

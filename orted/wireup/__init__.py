@@ -1,0 +1,1 @@
+"""The ways in which ranks find each other through their node daemon."""

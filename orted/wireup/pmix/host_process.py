@@ -1,0 +1,92 @@
+"""The daemon's hold on a process that hosts libpmix (host.py): its start, its link and its end."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+from pyrun.orted.inside.signals import FAULTS, FOR_RANKS
+from pyrun.orted.node import shepherds
+from pyrun.orted.running import background
+from pyrun.orted.wireup.pmix.discovery import Library
+from pyrun.protocol.link import StreamLink, attach
+from pyrun.protocol.record import Record
+
+# It must find pyrun as we did, which may be through a folder that a Python caller added.
+_BOOT = (
+    "import os, sys; os.setsid(); sys.path[:] = sys.argv[1:]; "
+    "from pyrun.orted.wireup.pmix.host import main; main()"
+)
+_LAST_WORDS = 2000  # Bytes of its stderr that a report shows.
+_PATIENCE = 2.0  # Seconds that it has to clean up.
+
+
+class HostProcess:
+    def __init__(
+        self,
+        library: Library,
+        on_message: Callable[[Record], None],
+        on_end: Callable[[str], None],
+    ) -> None:
+        """`on_end` gets a sentence or more on how it ended, once it has been reaped."""
+        self._on_end = on_end
+        self._unsent: list[Record] | None = []
+        self._link = StreamLink("the PMIx server")
+        self._link.on_message, self._link.on_close = on_message, self._bury
+        self._killer: asyncio.TimerHandle | None = None
+        self._words = b""
+        ours, theirs = socket.socketpair()
+        self._stderr, stderr = socket.socketpair()
+        with theirs, stderr:
+            actions = [
+                (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
+                (os.POSIX_SPAWN_DUP2, stderr.fileno(), 1),
+                (os.POSIX_SPAWN_DUP2, stderr.fileno(), 2),
+            ]
+            argv, env = [sys.executable, "-P", "-c", _BOOT, *sys.path], os.environ | library.env
+            # A scheduler may signal every process of a job. It stays until the daemon is gone.
+            deaf = FOR_RANKS | FAULTS
+            self.pid = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsigmask=deaf)
+        shepherds.helpers.add(self.pid)
+        self._stderr.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._stderr.fileno(), self._read_stderr)
+        background(self._connect(ours))
+
+    def send(self, message: Record) -> None:
+        if self._unsent is None:
+            self._link.send(message)
+        else:
+            self._unsent.append(message)
+
+    def expect_end(self) -> None:
+        """It has no job left, and so leaves; unless libpmix is stuck."""
+        self._killer = asyncio.get_running_loop().call_later(_PATIENCE, self._link.abort, "")
+
+    async def _connect(self, connection: socket.socket) -> None:
+        await attach(self._link, connection)
+        unsent, self._unsent = self._unsent or [], None
+        for message in unsent:
+            self._link.send(message)
+
+    def _read_stderr(self) -> None:
+        try:
+            data = self._stderr.recv(1 << 20)  # More than the socket holds.
+        except BlockingIOError:
+            return
+        self._words = (self._words + data)[-_LAST_WORDS:]
+        if not data:
+            asyncio.get_running_loop().remove_reader(self._stderr.fileno())
+
+    def _bury(self, _: str) -> None:
+        if self._killer:
+            self._killer.cancel()
+        os.kill(self.pid, signal.SIGKILL)
+        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        shepherds.helpers.discard(self.pid)
+        self._read_stderr()
+        asyncio.get_running_loop().remove_reader(self._stderr.fileno())
+        self._stderr.close()
+        killed = f"It was killed by {signal.Signals(-code).name}." if -32 < code < 0 else ""
+        self._on_end(f"{killed} {self._words.decode(errors='replace')}".strip())
