@@ -6,7 +6,7 @@ its link closes, they all end.
 
 from pyrun.protocol.calls import Refusal
 from pyrun.protocol.frames import Bulk
-from pyrun.protocol.job import App, JobSpec, ShippedFile
+from pyrun.protocol.job import JobSpec
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.placement import Host, Placement
 from pyrun.protocol.record import Record
@@ -59,17 +59,6 @@ class TicketMessage(Record):
 
 class Submit(TicketMessage):
     spec: JobSpec
-
-
-class SubmitAlike(TicketMessage):
-    """A job that differs from that of the client's last Submit only in these fields.
-
-    Most of a request is the caller's state, which is costly to send, check and keep for each job.
-    """
-
-    apps: list[App]
-    name: str
-    ship: list[ShippedFile]
 
 
 class Forward(TicketMessage):

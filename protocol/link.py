@@ -41,6 +41,14 @@ class Link:
         """Hang up after what was sent has left."""
         raise NotImplementedError
 
+    @property
+    def backlog(self) -> int:
+        """The bytes that were sent, and that the peer has yet to take."""
+        return 0
+
+    async def drained(self) -> None:
+        """Return when the peer has caught up."""
+
     async def flushed(self) -> None:
         """Return when a link that was closed has sent all it had."""
 

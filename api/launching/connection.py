@@ -97,13 +97,7 @@ class Connection:
             pass
 
     def _send_request(self, ticket: int, spec: JobSpec) -> None:
-        model = spec.replace(apps=[], name="", ship=[])
-        with self._requesting:
-            if model == self._model:
-                self._send_quietly(client.SubmitAlike(ticket, spec.apps, spec.name, spec.ship))
-            else:
-                self._send_quietly(client.Submit(ticket, spec))
-                self._model = model
+        self._send_quietly(client.Submit(ticket, spec))
 
     def _send_quietly(self, message: Record) -> None:
         try:

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Iterator
 
 from pyrun.mappers.mapping import needs_topology, universe_hosts, without_hosts
-from pyrun.orted.head.head import Head
+from pyrun.orted.head.nodes import Nodes
+from pyrun.orted.head.queue import Queue
 from pyrun.orted.head.start_failures import explain_each
-from pyrun.orted.tree.exchange import Incoming
+from pyrun.orted.tree.exchange import Exchange, Incoming
 from pyrun.protocol import check
 from pyrun.protocol.check import Finding, Findings
 from pyrun.protocol.errors import PyrunError
@@ -16,42 +17,43 @@ from pyrun.protocol.phrases import counted, name_hosts
 from pyrun.protocol.placement import Placement
 
 
-def _absences(head: Head, missing: list[str]) -> Iterator[Finding]:
+def _absences(nodes: Nodes, universe: str, missing: list[str]) -> Iterator[Finding]:
     """Why these hosts are not in the universe."""
     unexplained = dict.fromkeys(missing)
-    for hosts, cause, remedy in explain_each(head.nodes.unstarted, head.root.settings):
+    for hosts, cause, remedy in explain_each(nodes.unstarted, nodes.settings):
         if hosts := [host for host in hosts if host in unexplained]:
             for host in hosts:
                 del unexplained[host]
             yield Finding("hosts", "failed", f"No daemon started: {cause}", remedy, hosts=hosts)
     for host in unexplained:
-        if host in head.nodes.lost:
-            cause, remedy = f"Lost. {head.nodes.lost[host]}", "See whether the host is up."
+        if host in nodes.lost:
+            cause, remedy = f"Lost. {nodes.lost[host]}", "See whether the host is up."
         else:
-            cause, remedy = f"Not in the universe {head.name}.", "`pyorted status` lists its hosts."
+            cause, remedy = f"Not in the universe {universe}.", "`pyorted status` lists its hosts."
         yield Finding("hosts", "failed", cause, remedy, hosts=[host])
 
 
-async def _map(head: Head, placement: Placement) -> JobMap:
-    if needs_topology(placement) and head.nodes.unsurveyed:
-        outcome: asyncio.Queue[PyrunError | None] = asyncio.Queue()
-        head.nodes.survey(lambda: outcome.put_nowait(None), outcome.put_nowait)
-        if error := await outcome.get():
-            raise error
-    return head.queue.map_alone(placement)
+async def _map(nodes: Nodes, queue: Queue, placement: Placement) -> JobMap:
+    if wanted := needs_topology(placement):
+        nodes.want_topologies()
+    settled = asyncio.Event()
+    nodes.when(lambda: nodes.settled(wanted), settled.set)
+    await settled.wait()
+    if wanted and nodes.survey_error:
+        raise nodes.survey_error
+    return queue.map_alone(placement)
 
 
-def install(head: Head) -> None:
+def install(exchange: Exchange, nodes: Nodes, queue: Queue, universe: str) -> None:
     async def serve(request: check.Check, _call: Incoming) -> Findings:
-        nodes = head.nodes
-        spec = request.spec.replace(placement=await nodes.looked_up(request.spec))
+        spec = request.spec.replace(placement=await nodes.names.looked_up(request.spec))
         named = [host.name for host in universe_hosts(spec.placement)]
         hosts = [host for host in named or nodes.up if host in nodes.up]
         missing = [host for host in named if host not in nodes.up]
-        findings, job_map = list(_absences(head, missing)), None
+        findings, job_map = list(_absences(nodes, universe, missing)), None
         try:
             placement = without_hosts(spec.placement, missing) if missing else spec.placement
-            job_map = await _map(head, placement)
+            job_map = await _map(nodes, queue, placement)
         except PyrunError as error:
             if not missing:  # Or that is the cause, and has been said.
                 findings.append(Finding("map", "failed", error.message, error.remedy))
@@ -61,10 +63,10 @@ def install(head: Head) -> None:
         pieces = [Findings(findings)]
         if hosts:
             inspect = check.Inspect(spec, job_map, fold(hosts), check.INSPECT_TIME)
-            pieces.append(await head.exchange.ask(head.root.name, inspect))
+            pieces.append(await exchange.ask(nodes.root, inspect))
         if len(ports := pieces[-1].ports) > 1:
             connect = check.Connect(ports, check.CONNECT_TIME)
-            pieces.append(await head.exchange.ask(head.root.name, connect))
+            pieces.append(await exchange.ask(nodes.root, connect))
         return check.merge_findings(pieces)
 
-    head.exchange.handle(check.Check, serve)
+    exchange.handle(check.Check, serve)

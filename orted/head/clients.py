@@ -3,9 +3,13 @@
 import asyncio
 import math
 import signal
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
-from pyrun.orted.head.run import Run
+from pyrun.orted.head.driver import JobDriver
+from pyrun.orted.running import background
+from pyrun.orted.tree.exchange import Exchange
 from pyrun.protocol import client
 from pyrun.protocol.calls import Call, Cancel
 from pyrun.protocol.errors import ProtocolError
@@ -13,43 +17,40 @@ from pyrun.protocol.job import JobSpec
 from pyrun.protocol.link import Link
 from pyrun.protocol.record import Record
 
-if TYPE_CHECKING:
-    from pyrun.orted.head.head import Head
+_WINDOW = 1 << 23  # With more bytes than this unread, a client has no further job started.
 
-# A client with a long queue hears of its jobs in batches, which halves what each costs it.
-_MANY_JOBS = 256
-_HOLD = 0.02
-_ROUTINE = (client.Queued, client.Launched, client.Finished)
+
+class Submitter(Protocol):
+    def __call__(
+        self, spec: JobSpec, owner: Callable[[Record], None], may_start: Callable[[], bool], /
+    ) -> JobDriver: ...
 
 
 class Client:
-    def __init__(self, head: "Head", link: Link, creator: bool = False) -> None:
-        self._head = head
-        self.link = link
-        self._creator = creator
-        self._runs: dict[int, Run] = {}
-        self._model: JobSpec | None = None
-        self._held: list[Record] = []
-        self._session = head.exchange.session(link.send)
+    def __init__(
+        self,
+        link: Link,
+        exchange: Exchange,
+        submit: Submitter,
+        resume: Callable[[], None],
+        on_gone: Callable[[], None],
+    ) -> None:
+        """`resume` is called when its jobs may start again."""
+        self._link = link
+        self._new_job, self._resume, self._on_gone = submit, resume, on_gone
+        self._jobs: dict[int, JobDriver] = {}  # By ticket.
+        self._last_env: dict[str, str] = {}
+        self._stalled: asyncio.Task[None] | None = None
+        self._session = exchange.session(link.send)
         link.on_message = self.receive
         link.on_close = self._gone
-        head.clients.add(self)
 
     def receive(self, message: Record) -> None:
         if isinstance(message, client.Submit):
-            spec = message.spec
-            if self._model and spec.env == self._model.env:  # A long queue keeps one copy.
-                spec = spec.replace(env=self._model.env)
-            self._model = spec.replace(ship=[])
-            self._submit(message.ticket, spec)
-        elif isinstance(message, client.SubmitAlike):
-            if not self._model:
-                raise ProtocolError("A client's first submission must be whole.")
-            ticket, apps, name, ship = message._values()
-            self._submit(ticket, self._model.replace(apps=apps, name=name, ship=ship))
+            self._submit(message.ticket, message.spec)
         elif isinstance(message, client.TicketMessage):
-            if run := self._runs.get(message.ticket):  # Or it crossed our Finished.
-                self._steer(run, message)
+            if job := self._jobs.get(message.ticket):  # Or it crossed our Finished.
+                _steer(job, message)
         elif isinstance(message, Call | Cancel):
             self._session.receive(message)
         else:
@@ -59,45 +60,52 @@ class Client:
         times = spec.grace, spec.timeout or 0, spec.stall_timeout or 0
         if spec.warning and not (0 < spec.warning[0] < signal.NSIG and spec.warning[1] >= 0):
             raise ProtocolError("A submission has an impossible warning.")
-        if ticket in self._runs or not all(0 <= each < math.inf for each in times):
+        if ticket in self._jobs or not all(0 <= each < math.inf for each in times):
             raise ProtocolError("A submission has a ticket that is in use, or an impossible time.")
-        run = self._runs[ticket] = Run(self._head, ticket, spec, self._tell)
-        self._head.admit(run)
+        if spec.env == self._last_env:  # A long queue keeps one copy.
+            spec = spec.replace(env=self._last_env)
+        self._last_env = spec.env
+        job = self._new_job(spec, partial(self._tell, ticket), self._may_start)
+        if not job.finished:  # It may have been refused at once.
+            self._jobs[ticket] = job
 
-    def _steer(self, run: Run, message: client.TicketMessage) -> None:
-        match message:
-            case client.Written(_, job, size):
-                run.streams.written(job, size)
-            case client.Input(_, data):
-                run.streams.input(data)
-            case client.Forward(_, number) if 0 < number < signal.NSIG:
-                run.forward(number)
-            case client.Interrupt(_, number) if 0 < number < signal.NSIG:
-                run.interrupt(number)
-            case _:
-                raise ProtocolError(f"A client cannot send this {message._tag}.")
+    def _may_start(self) -> bool:
+        return self._stalled is None
 
-    def _tell(self, message: Record) -> None:
+    def _tell(self, ticket: int, message: Record) -> None:
+        if isinstance(message, client.TicketMessage):
+            self._link.send(type(message)(ticket, *message._values()[1:]))
+        else:
+            self._link.send(message)
         if isinstance(message, client.Finished):
-            del self._runs[message.ticket]
-        self._held.append(message)
-        if len(self._runs) < _MANY_JOBS or not isinstance(message, _ROUTINE):
-            self._send_held()
-        elif len(self._held) == 1:
-            asyncio.get_running_loop().call_later(_HOLD, self._send_held)
+            self._jobs.pop(ticket, None)
+        if not self._stalled and self._link.backlog > _WINDOW:
+            self._stalled = background(self._catch_up())
 
-    def _send_held(self) -> None:
-        held, self._held = self._held, []
-        for message in held:
-            self.link.send(message)
+    async def _catch_up(self) -> None:
+        await self._link.drained()
+        self._stalled = None
+        self._resume()
 
     def _gone(self, _reason: str) -> None:
-        self._head.clients.discard(self)
+        if self._stalled:
+            self._stalled.cancel()
+        for job in list(self._jobs.values()):
+            job.orphan()
+            job.interrupt(signal.SIGTERM, "Its client is gone.")
+        self._on_gone()
         self._session.close()
-        for run in self._runs.values():
-            run.streams.orphan()
-        # The latest first, or the end of each would start the next that waits.
-        for run in reversed(list(self._runs.values())):
-            run.interrupt(signal.SIGTERM, "Its client is gone.")
-        if self._creator:
-            self._head.creator_gone()
+
+
+def _steer(job: JobDriver, message: client.TicketMessage) -> None:
+    match message:
+        case client.Written(_, number, size):
+            job.written(number, size)
+        case client.Input(_, data):
+            job.input(data)
+        case client.Forward(_, number) if 0 < number < signal.NSIG:
+            job.forward(number)
+        case client.Interrupt(_, number) if 0 < number < signal.NSIG:
+            job.interrupt(number)
+        case _:
+            raise ProtocolError(f"A client cannot send this {message._tag}.")

@@ -8,9 +8,8 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping
 
-from pyrun.orted.head.head import Head, Observer
-from pyrun.orted.head.job import Job
-from pyrun.orted.tree.exchange import Incoming
+from pyrun.orted.head.events import Event, EventStream, JobChanged, JobInfo
+from pyrun.orted.tree.exchange import Exchange, Incoming
 from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.pmix import ONE_UNIVERSE, WILDCARD, Gather, Gathered, Namespace, Proc
 
@@ -34,8 +33,8 @@ class _Round:
         )
 
 
-class Gathers(Observer):
-    def __init__(self, jobs: Mapping[int, Job]) -> None:
+class Gathers:
+    def __init__(self, jobs: Mapping[int, JobInfo]) -> None:
         self._jobs = jobs
         self._rounds: dict[_Key, _Round] = {}
         self._numbers = itertools.count(1)
@@ -61,8 +60,8 @@ class Gathers(Observer):
             for each in current.calls:
                 each.reply(gathered)
 
-    def job_changed(self, job: Job) -> None:
-        if job.state == "ended":
+    def hear(self, event: Event) -> None:
+        if isinstance(event, JobChanged) and (job := event.job).state == "ended":
             for key in [key for key, current in self._rounds.items() if job.name in current.named]:
                 self._give_up(key)
 
@@ -71,7 +70,7 @@ class Gathers(Observer):
             call.refuse(DisconnectedError(f"{_GONE}."))
 
 
-def install(head: Head) -> None:
-    gathers = Gathers(head.jobs)
-    head.observers.append(gathers)
-    head.exchange.handle(Gather, gathers.join)
+def install(exchange: Exchange, events: EventStream) -> None:
+    gathers = Gathers(events.jobs)
+    events.subscribe(gathers.hear)
+    exchange.handle(Gather, gathers.join)

@@ -1,32 +1,52 @@
-"""The life of one submission: its job, the jobs that this spawns, and its restarts.
+"""The life of one submitted job: its attempts, and in each of them the jobs that it spawns.
 
-Events in, actions out; no I/O and no clock. `Run` carries the actions out.
+Events in, actions out; no I/O and no clock. `JobDriver` carries the actions out.
 
-    WAITING --launched--> RUNNING --failure, interrupt--> STOPPING --grace is over--> KILLING
-       ^                     |                               |                           |
-       +------restart--------+---------all output of all its jobs has ended--------------+--> DONE
+    QUEUED -> PLACED -> RUNNING --failure, interrupt--> STOPPING --grace is over--> KILLING
+      ^         ^          |                               |                           |
+      |         |          +---------all output of all its jobs has ended--------------+--> DONE
+      |         +--a restart, in the same slots------------+
+      +--REJOINING <--a restart, after nodes were lost-----+
 
-A failure anywhere ends the whole family. The one that happened first is the cause, whichever
-message came first, so the verdict waits until every node has reported.
+A job holds its slots from its placement until no further attempt can follow. A failure anywhere
+ends the whole family. The one that happened first is the cause, whichever message came first, so
+the verdict waits until every node has reported.
 """
 
 import signal
 from enum import Enum
 
+from pyrun.protocol.errors import REFUSED
+from pyrun.protocol.jobmap import JobMap
+from pyrun.protocol.membership import Leaving, NodesLost
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, merge_failures
 
 _SURVIVABLE = ("exit", "exception", "signal", "unfinalized")  # Under --keep-going.
 # Another attempt would be wrong, or futile.
 _FINAL = ("interrupt", "timeout", "start", "refused", "unconnected")
+_TERMINATED = "Its daemon got SIGTERM, as from scancel, a time limit or a shutdown."
+_OUTPUT_LOST = "The ranks had ended, but some of their output may be missing."
 
 
-class State(Enum):
-    WAITING = "queued"
+class Phase(Enum):
+    QUEUED = "queued"
+    PLACED = "placed"  # It has its slots, and waits for a port on its first node.
     RUNNING = "running"
     STOPPING = "stopping"
     KILLING = "killing"
+    REJOINING = "rejoining"  # It waits for healthy nodes that were cut off with a lost one.
     DONE = "done"
+
+
+LAUNCHED = (Phase.RUNNING, Phase.STOPPING, Phase.KILLING)
+
+
+class Placed(Record):
+    """The job itself, or one that it spawns, has been given its slots."""
+
+    job: int
+    map: JobMap
 
 
 class JobLaunched(Record):
@@ -38,7 +58,13 @@ class Fault(Record):
     signal: int = signal.SIGTERM  # What the ranks are to be stopped with.
 
 
-class Forwarded(Record):
+class SpawnFailed(Record):
+    """A spawned job could not start. That is its parent's to deal with, and no failure of ours."""
+
+    job: int
+
+
+class SignalForwarded(Record):
     """A user has sent the ranks this signal. If they die of it, that was no accident."""
 
     signal: int
@@ -64,20 +90,24 @@ class RanksEnded(Record):
     failures: list[Failure]
 
 
-class OutputEnded(Record):
+class OutputDelivered(Record):
     job: int
 
 
+class Rejoined(Record):
+    """The nodes that were awaited are back, or their time is up."""
+
+
 Event = (
-    JobLaunched
-    | Fault
-    | Forwarded
-    | Overruled
-    | GraceExpired
-    | OutOfTime
-    | RanksEnded
-    | OutputEnded
+    (Placed | JobLaunched | RanksEnded | OutputDelivered | SpawnFailed)
+    | (Fault | SignalForwarded | Overruled | GraceExpired | OutOfTime)
+    | (NodesLost | Leaving | Rejoined)
 )
+
+
+class StartJob(Record):
+    job: int
+    map: JobMap
 
 
 class Stop(Record):
@@ -90,49 +120,94 @@ class StartGraceTimer(Record):
     pass
 
 
+class FreeSlots(Record):
+    job: int
+
+
 class Restart(Record):
+    """The attempt is over with these failures, and another follows."""
+
     failures: list[Failure]
+
+
+class AwaitRejoin(Record):
+    hosts: list[str]
+
+
+class Requeue(Record):
+    """Trade the job's slots for a new map, ahead of all that wait."""
 
 
 class Finish(Record):
     failures: list[Failure]  # The cause first. None is success.
 
 
-Action = Stop | StartGraceTimer | Restart | Finish
+Action = StartJob | Stop | StartGraceTimer | FreeSlots | Restart | AwaitRejoin | Requeue | Finish
 
 
-class RunMachine:
-    def __init__(self, keep_going: bool, max_restarts: int) -> None:
-        self.state = State.WAITING
+class Attempt:
+    def __init__(self) -> None:
+        self.maps: dict[int, JobMap] = {}  # Of the jobs that are placed, until their output is in.
+        self.unlaunched: dict[int, list[Failure]] = {}  # With the losses that each will meet.
+        self.alive: list[int] = []  # Those that have processes.
+        self.unspawned: set[int] = set()
+        self.failures: list[Failure] = []
+
+
+class JobMachine:
+    def __init__(self, job: int, keep_going: bool, max_restarts: int) -> None:
+        self.phase = Phase.QUEUED
         self.restarts = 0
+        self.attempt = Attempt()
+        self.gone: set[str] = set()  # Nodes that have left or were lost since its placement.
+        self._job = job
         self._keep_going = keep_going
         self._max_restarts = max_restarts
-        self._alive: list[int] = []  # Jobs that have processes,
-        self._writing: set[int] = set()  # and those that have output to deliver.
-        self._failures: list[Failure] = []
+        self._slots: JobMap | None = None
+        self._stranded: set[str] = set()
         self._overruled: Overruled | None = None
         self._intended: set[int] = set()  # The statuses that forwarded signals lead to.
 
-    @property
-    def cause(self) -> Failure | None:
-        """As far as is known yet."""
-        return next(iter(self._verdict()), None)
+    def verdict(self) -> list[Failure]:
+        """The present attempt's failures as far as they are known, the cause first."""
+        if self._overruled is None:
+            return merge_failures(self.attempt.failures)
+        cause, since = self._overruled.cause, self._overruled.since
+        return [*merge_failures(each for each in self.attempt.failures if each.time < since), cause]
 
     def handle(self, event: Event) -> list[Action]:
-        match self.state, event:
-            case State.DONE, _:
+        attempt = self.attempt
+        match self.phase, event:
+            case Phase.DONE, _:
                 return []
-            case State.WAITING | State.RUNNING, JobLaunched(job):
-                self.state = State.RUNNING
-                self._alive.append(job)
-                self._writing.add(job)
-                return []
-            case State.WAITING, Fault(failure):
-                self._failures.append(failure)
+            case Phase.QUEUED | Phase.RUNNING, Placed(job, job_map):
+                return self._place(job, job_map)
+            case Phase.PLACED | Phase.RUNNING, JobLaunched(job):
+                self.phase = Phase.RUNNING
+                attempt.alive.append(job)
+                return self._faults(attempt.unlaunched.pop(job))
+            case _, RanksEnded(job, failures):
+                attempt.alive.remove(job)
+                attempt.failures += [] if job in attempt.unspawned else failures
+                return self._free_slots(job)
+            case _, OutputDelivered(job):
+                del attempt.maps[job]
+                return [] if attempt.maps.keys() - attempt.unlaunched.keys() else self._conclude()
+            case Phase.QUEUED | Phase.PLACED | Phase.REJOINING, Fault(failure):
+                self._max_restarts = self.restarts
+                attempt.failures.append(failure)
                 return self._conclude()
             case _, Fault(failure, number):
-                return self._fault(failure, number)
-            case _, Forwarded(number):
+                return [] if failure.job in attempt.unspawned else self._fault(failure, number)
+            case _, SpawnFailed(job):
+                attempt.unspawned.add(job)
+                return [Stop([job], signal.SIGKILL)]
+            case _, NodesLost() | Leaving():
+                return self._lose(event)
+            case Phase.REJOINING, Rejoined():
+                self.phase, self._slots, self._stranded = Phase.QUEUED, None, set()
+                return [Requeue()]
+            case _, SignalForwarded(number):
                 self._intended.add(128 + number)
                 return []
             case _, Overruled() as overruled:
@@ -141,51 +216,88 @@ class RunMachine:
             case _, OutOfTime():
                 self._max_restarts = self.restarts
                 return []
-            case State.STOPPING, GraceExpired():
+            case Phase.STOPPING, GraceExpired():
                 return self._kill(spare_helpers=True)
-            case _, RanksEnded(job, failures):
-                self._alive.remove(job)
-                self._failures += failures
+            case _, GraceExpired() | Rejoined():
                 return []
-            case _, OutputEnded(job):
-                self._writing.remove(job)
-                return [] if self._writing else self._conclude()
-            case _, GraceExpired():
-                return []
-        raise AssertionError(f"{event} in state {self.state.name}")
+        raise AssertionError(f"{event} in phase {self.phase.name}")
+
+    def _place(self, job: int, job_map: JobMap) -> list[Action]:
+        if job == self._job:
+            self.phase, self._slots = Phase.PLACED, job_map
+        self.attempt.maps[job], self.attempt.unlaunched[job] = job_map, []
+        return [StartJob(job, job_map)]
+
+    def _lose(self, event: NodesLost | Leaving) -> list[Action]:
+        """That is a failure only if the nodes have ranks of ours, or output that we await."""
+        if self.phase is Phase.QUEUED and not self.restarts:
+            return []
+        attempt, faults = self.attempt, list[Failure]()
+        names = [event.name] if isinstance(event, Leaving) else event.names
+        self.gone.update(names)
+        self._stranded.update(names[1:])
+        for job, job_map in attempt.maps.items():
+            hosts = [name for name in names if job_map.index_of(name) is not None]
+            ended = job not in attempt.alive and job not in attempt.unlaunched
+            if not hosts or job in attempt.unspawned or (ended and isinstance(event, Leaving)):
+                continue
+            failure = Failure("node", REFUSED, event.time, job, [], hosts)
+            if isinstance(event, Leaving):
+                failure = failure.replace(status=128 + signal.SIGTERM, detail=_TERMINATED)
+            else:
+                ranks = sorted(rank for host in hosts for rank in job_map.ranks_on(host))
+                detail = f"The link to the daemon on {names[0]} was lost. {event.reason}"
+                failure = failure.replace(ranks=ranks, detail=detail + f" {_OUTPUT_LOST}" * ended)
+            attempt.unlaunched.get(job, faults).append(failure)
+        return self._faults(faults)
+
+    def _faults(self, failures: list[Failure]) -> list[Action]:
+        return [action for each in failures for action in self._fault(each, signal.SIGTERM)]
 
     def _fault(self, failure: Failure, number: int) -> list[Action]:
+        failures = self.attempt.failures
         again = failure.kind == "interrupt" and any(
-            (each.kind, each.signal) == ("interrupt", number) for each in self._failures
+            (each.kind, each.signal) == ("interrupt", number) for each in failures
         )
         if not again:  # One `kill` may reach both the command and the head.
-            self._failures.append(failure)
+            failures.append(failure)
         if number == signal.SIGKILL:
             return self._kill(spare_helpers=False)
-        if self.state is not State.RUNNING:
+        if self.phase is not Phase.RUNNING:
             return []  # Fallout, or a scheduler's second SIGTERM: the grace period stands.
         if self._keep_going and failure.kind in _SURVIVABLE:
             return []
-        self.state = State.STOPPING
-        return [Stop(list(self._alive), number), StartGraceTimer()]
+        self.phase = Phase.STOPPING
+        return [Stop(list(self.attempt.alive), number), StartGraceTimer()]
 
     def _kill(self, spare_helpers: bool) -> list[Action]:
-        self.state = State.KILLING
-        return [Stop(list(self._alive), signal.SIGKILL, spare_helpers)]
+        self.phase = Phase.KILLING
+        return [Stop(list(self.attempt.alive), signal.SIGKILL, spare_helpers)]
 
-    def _verdict(self) -> list[Failure]:
-        if self._overruled is None:
-            return merge_failures(self._failures)
-        cause, since = self._overruled.cause, self._overruled.since
-        return [*merge_failures(each for each in self._failures if each.time < since), cause]
+    def _free_slots(self, job: int) -> list[Action]:
+        """Without waiting for the output, whose reader may be slow."""
+        actions: list[Action] = [] if job == self._job else [FreeSlots(job)]
+        alive = self.attempt.alive
+        may_fail_yet = alive and self.restarts < self._max_restarts
+        if self._slots and self._job not in alive and not (may_fail_yet or self._may_restart()):
+            self._slots = None
+            actions.append(FreeSlots(self._job))
+        return actions
+
+    def _may_restart(self) -> bool:
+        failures = self.attempt.failures
+        final = any(each.kind in _FINAL or each.status in self._intended for each in failures)
+        left = self.restarts < self._max_restarts
+        return bool(failures) and left and not final and not self._overruled
 
     def _conclude(self) -> list[Action]:
-        failures = self._verdict()
-        every, self._failures = [*self._failures, *failures], []
-        final = any(each.kind in _FINAL or each.status in self._intended for each in every)
-        if failures and not final and self.restarts < self._max_restarts:
-            self.state = State.WAITING
-            self.restarts += 1
-            return [Restart(failures)]
-        self.state = State.DONE
-        return [Finish(failures)]
+        failures = self.verdict()
+        if not self._may_restart():
+            self.phase = Phase.DONE
+            return [Finish(failures)]
+        self.restarts += 1
+        self.attempt = Attempt()
+        if self._slots and not self.gone:
+            return [Restart(failures), *self._place(self._job, self._slots)]
+        self.phase = Phase.REJOINING
+        return [Restart(failures), AwaitRejoin(sorted(self._stranded))]

@@ -4,11 +4,10 @@ import asyncio
 import os
 import socket
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from pyrun.orted import running
 from pyrun.orted.early import EarlyShepherd
-from pyrun.orted.head.clients import Client
 from pyrun.orted.head.gate import Gate
 from pyrun.orted.head.head import Head
 from pyrun.orted.node.daemon import Daemon
@@ -18,7 +17,7 @@ from pyrun.protocol import local
 from pyrun.protocol.calls import Refusal
 from pyrun.protocol.client import Create, Ready
 from pyrun.protocol.errors import ProtocolError, PyrunError
-from pyrun.protocol.link import Link, StreamLink, attach
+from pyrun.protocol.link import Link, MemoryLink, StreamLink, attach
 from pyrun.protocol.notices import Notice
 from pyrun.protocol.record import Record
 
@@ -30,28 +29,36 @@ def main(descriptor: int, shepherd: EarlyShepherd) -> NoReturn:
     running.run(_serve_creator(socket.socket(fileno=descriptor), shepherd), b"pyrun-head")
 
 
+class Process(NamedTuple):
+    """What a head's process holds."""
+
+    head: Head
+    root: Daemon
+    notice: str  # For its creator.
+
+
 async def _serve_creator(connection: socket.socket, shepherd: EarlyShepherd) -> None:
     shepherds = ShepherdPool(shepherd)
     link = StreamLink("the client")
-    created: asyncio.Queue[Head | None] = asyncio.Queue()
+    created: asyncio.Future[Process | None] = asyncio.get_running_loop().create_future()
 
     def create(message: Record) -> None:
         if not isinstance(message, Create):
             raise ProtocolError("The first message to a new head must create it.")
-        head = new_head(message, shepherds)
-        Client(head, link, creator=True)
-        created.put_nowait(head)
+        process = new_head(message, shepherds)
+        process.head.add_client(link, creator=True)
+        created.set_result(process)
 
     link.on_message = create
-    link.on_close = lambda _: created.put_nowait(None)
+    link.on_close = lambda _: created.set_result(None)
     await attach(link, connection)
-    if not (head := await created.get()):
+    if process := await created:
+        await serve(process, link.send)
+    else:
         await shepherds.close()
-        return
-    await serve(head, link.send)
 
 
-def new_head(create: Create, shepherds: ShepherdPool, hosts_ranks: bool = True) -> Head:
+def new_head(create: Create, shepherds: ShepherdPool, hosts_ranks: bool = True) -> Process:
     """With no hosts named, this one is the only node, unless it is to have no ranks."""
     if create.hosts:
         pretend = create.settings.launcher == "local"
@@ -65,45 +72,54 @@ def new_head(create: Create, shepherds: ShepherdPool, hosts_ranks: bool = True) 
         if (answer := own_host_needs_step(create, name)) is True:
             name, create = None, create.replace(settings=create.settings.replace(launcher="slurm"))
         notice = answer if isinstance(answer, str) else ""
-    head = Head(create, Daemon(name or NO_NODE, shepherds, root=True))
-    head.notice = notice
+    root = Daemon(name or NO_NODE, shepherds, root=True)
+    return Process(head_of(root, create), root, notice)
+
+
+def head_of(root: Daemon, create: Create) -> Head:
+    ours, theirs = MemoryLink.pair()
+    head = Head(create, root.name, ours, lambda: (c.link.local_address for c in root.children.all))
+    detached = root.attach(theirs, create.settings)
+    detached.add_done_callback(lambda done: ours.abort(done.result() or ""))
     return head
 
 
-async def serve(head: Head, tell: Callable[[Record], None]) -> None:
+async def serve(process: Process, tell: Callable[[Record], None]) -> None:
     """Start the universe, `tell` how that goes, and run it until it is stopped."""
-    create, root = head.create, head.root
+    head, root, notice = process
+    create = head.create
     running.log.enabled = create.detached
     # The head of one job has a session of its own: SIGINT can only be a scheduler's, for the ranks.
-    running.on_termination(head.stopping.set, create.resident)
-    if head.notice:
-        tell(Notice(head.notice))
+    running.on_termination(head.stop, create.resident)
+    if notice:
+        tell(Notice(notice))
     try:
-        gate = Gate(create, lambda link: Client(head, link))
+        gate = Gate(create, head.add_client)
         listener = local.listen("head", create.name)
         listener.setblocking(False)
         asyncio.get_running_loop().add_reader(listener, _accept, gate, listener)
         nodes = [] if root.name == NO_NODE else [root.info("")]
-        others = [host for host in head.nodes.hosts if host.name != root.name]
+        others = [host for host in head.nodes.names.hosts if host.name != root.name]
         if others or create.contact_file:
             from pyrun.orted.head.startup import start_daemons
 
-            nodes += await start_daemons(head, others, tell)
+            nodes += await start_daemons(head, root, others, tell)
         elif create.settings.launcher:
             from pyrun.orted.launchers import LAUNCHERS
 
             LAUNCHERS.get(create.settings.launcher)  # None is needed, but a wrong name is refused.
         if not head.stopping.is_set():
-            head.nodes.add(nodes)
             tell(Ready())
-            head.open()
+            head.nodes.open(nodes)
             await head.stopping.wait()
         await head.end_jobs("Its universe was stopped.")
     except PyrunError as error:
         tell(Ready(Refusal.of(error)))
     finally:
         await root.leave(for_good=True)
-        await _see_off([client.link for client in head.clients])
+        await _see_off(list(head.client_links))
+    if head.failure:
+        raise head.failure
 
 
 async def _see_off(links: list[Link]) -> None:

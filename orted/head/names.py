@@ -2,14 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pyrun.orted.head.callers import ExitWatch, job_of
-from pyrun.orted.head.head import Head, Observer
-from pyrun.orted.head.job import Job
+from pyrun.orted.head.events import Event, EventStream, JobChanged, JobInfo
 from pyrun.orted.head.name_table import Caller, NameTable
-from pyrun.orted.tree.exchange import Incoming
+from pyrun.orted.tree.exchange import Exchange, Incoming
 from pyrun.protocol.errors import NotFoundError, UsageError, WaitTimeoutError
 from pyrun.protocol.names import (
     GLOBAL,
@@ -30,11 +29,11 @@ if TYPE_CHECKING:
 Lookups = list[Coroutine[Any, Any, Published]]
 
 
-class NameService(Observer):
-    def __init__(self, head: Head) -> None:
-        self._head = head
+class NameService:
+    def __init__(self, exchange: Exchange, jobs: Mapping[int, JobInfo]) -> None:
+        self._jobs = jobs
         self._table = NameTable()
-        self._exits = ExitWatch(head, self._rank_ended)
+        self._exits = ExitWatch(exchange, jobs, self._rank_ended)
         self._servers: dict[bytes, NameServerLink] = {}
         self._run = f"{os.urandom(4).hex()} on {os.uname().nodename}"
 
@@ -86,7 +85,7 @@ class NameService(Observer):
         call.reply(Names(self._table.listing(_caller(call))))
 
     def _scopes(self, asked: list[str], call: Incoming) -> list[str]:
-        job = job_of(self._head, call)
+        job = job_of(self._jobs, call)
         offered = [LOCAL, GLOBAL] if job and job.spec.name_server is not None else [LOCAL]
         for scope in asked:
             if scope not in (LOCAL, GLOBAL):
@@ -108,7 +107,7 @@ class NameService(Observer):
     async def _forward(self, request: Publish | Lookup | Unpublish, call: Incoming) -> Any:
         from pyrun.orted.head.names_link import NameServerLink
 
-        job = job_of(self._head, call)
+        job = job_of(self._jobs, call)
         assert job and job.spec.name_server is not None
         if job.spec.name_server not in self._servers:
             self._servers[job.spec.name_server] = NameServerLink(job.spec.name_server)
@@ -159,8 +158,8 @@ class NameService(Observer):
 
     # What happens in the universe.
 
-    def job_changed(self, job: Job) -> None:
-        if job.state == "ended":
+    def hear(self, event: Event) -> None:
+        if isinstance(event, JobChanged) and (job := event.job).state == "ended":
             self._exits.forget(job.id)
             self._table.job_ended(job.id)
             for contact, server in list(self._servers.items()):
@@ -197,11 +196,11 @@ def _unknown(name: str | None, scopes: list[str], remedy: str = "") -> NotFoundE
     return NotFoundError(f"The name {name!r} is not published in {_in_words(scopes)}.", remedy)
 
 
-def install(head: Head) -> None:
-    service = NameService(head)
-    head.observers.append(service)
-    head.exchange.handle(Publish, service.publish)
-    head.exchange.handle(Lookup, service.lookup)
-    head.exchange.handle(Unpublish, service.unpublish)
-    head.exchange.handle(ListNames, service.list_names)
-    head.exchange.handle(Forwarded, service.forwarded)
+def install(exchange: Exchange, events: EventStream) -> None:
+    service = NameService(exchange, events.jobs)
+    events.subscribe(service.hear)
+    exchange.handle(Publish, service.publish)
+    exchange.handle(Lookup, service.lookup)
+    exchange.handle(Unpublish, service.unpublish)
+    exchange.handle(ListNames, service.list_names)
+    exchange.handle(Forwarded, service.forwarded)

@@ -23,6 +23,8 @@ from pyrun.protocol.placement import NodeOffer, Placement
 _LOOK_AHEAD = 32  # Waiting jobs that are tried for a gap: a long queue must cost no more.
 _REMEMBERED = 256  # Maps of the empty universe.
 
+Outcomes = Iterator[tuple[int, JobMap | PyrunError]]
+
 
 class Ledger:
     """The nodes, each with its capacity as `slots`, and what jobs use of them."""
@@ -99,6 +101,7 @@ class Queue:
         self.ledger = Ledger({}, 0)
         self.capacity = 0
         self.waiting: OrderedDict[int, Placement] = OrderedDict()
+        self.parked: dict[int, Placement] = {}  # They came first, but were not to start then.
         self._empty: dict[str, NodeOffer] = {}
         self._alone: dict[bytes, JobMap] = {}
         self._last_key: tuple[Placement | None, bytes] = None, b""
@@ -150,6 +153,7 @@ class Queue:
         self.waiting[job] = placement
         if first:
             self.waiting.move_to_end(job, last=False)
+            self._overtakers.clear()
 
     def place_now(self, job: int, placement: Placement) -> JobMap:
         """For a spawned job, which would wait for ever behind the parent that waits for it."""
@@ -162,22 +166,34 @@ class Queue:
         if self.waiting and job == next(iter(self.waiting)):
             self._overtakers.clear()
         self.waiting.pop(job, None)
+        self.parked.pop(job, None)
         self._overtakers.discard(job)
         if held := self._running.pop(job, None):
             self.ledger.book(held[0], -1, held[1])
 
-    def advance(self) -> Iterator[tuple[int, JobMap | PyrunError]]:
-        """The jobs that leave the queue now: each with its map, or with why it can never run."""
+    def unpark(self) -> None:
+        while self.parked:
+            self.submit(*self.parked.popitem(), first=True)
+
+    def advance(self, may_start: Callable[[int], bool] = lambda _: True) -> Outcomes:
+        """The jobs that leave the queue now: each with its map, or with why it can never run.
+
+        One that may not start holds up no other: it is parked until `unpark`.
+        """
         while self.waiting and (self.ledger.free or not self._running):
             job, placement = next(iter(self.waiting.items()))
+            if not may_start(job):
+                self.parked[job] = self.waiting.pop(job)
+                self._overtakers.clear()
+                continue
             outcome = self._try(placement, self.ledger)
             if outcome is None:
-                yield from self._fill_gaps(placement)
+                yield from self._fill_gaps(placement, may_start)
                 return
             self._overtakers.clear()
             yield self._leave(job, outcome)
 
-    def _fill_gaps(self, first: Placement) -> Iterator[tuple[int, JobMap | PyrunError]]:
+    def _fill_gaps(self, first: Placement, may_start: Callable[[int], bool]) -> Outcomes:
         if not self.ledger.free or len(self.waiting) == 1:
             return
         undisturbed = Ledger(dict(self.ledger.nodes), self.ledger.free)
@@ -185,7 +201,8 @@ class Queue:
             undisturbed.book(self._running[job][0], -1, self._running[job][1])
         reserved = undisturbed.fit(first, self.map_alone(first)) if self._overtakers else None
         for job, placement in list(islice(self.waiting.items(), 1, _LOOK_AHEAD + 1)):
-            outcome = self._try(placement, self.ledger) if self.ledger.free else None
+            wanted = self.ledger.free and may_start(job)
+            outcome = self._try(placement, self.ledger) if wanted else None
             if isinstance(outcome, JobMap):
                 if reserved and any(reserved.index_of(host) is not None for host in outcome.hosts):
                     continue

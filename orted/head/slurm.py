@@ -16,7 +16,8 @@ WITHOUT_STEP = (
     "or `#SBATCH --signal`, unless it is sent to pyrun with -b or B:."
 )
 _PATIENCE = 2.0  # Seconds for squeue. The head stands still meanwhile.
-_STILL_RUNNING = ("RUNNING", "SUSPENDED", "SIGNALING", "STOPPED", "RESIZING")
+_PAUSED = ("SUSPENDED", "STOPPED")
+_STILL_RUNNING = ("RUNNING", "SIGNALING", "RESIZING", *_PAUSED)
 
 
 def own_host_needs_step(create: Create, own: str) -> bool | str:
@@ -43,12 +44,13 @@ def _is_contained(environ: Mapping[str, str]) -> bool:
         return True
 
 
-class JobState(Record):
+class SlurmJob(Record):
     end_time: float | None  # None if there is no limit.
     ending: str  # Why Slurm is ending the job, as a sentence; nothing if it is not.
+    suspended: bool
 
 
-def job_state(job: str) -> JobState | None:
+def job_state(job: str) -> SlurmJob | None:
     """None if Slurm does not say."""
     command = ["squeue", "--noheader", "--states=all", f"--jobs={job}"]
     command.append("--Format=JobID:40,State:40,EndTime:40,PreemptTime:40,Reason:40")
@@ -61,7 +63,7 @@ def job_state(job: str) -> JobState | None:
     return parse_state(listing.decode(errors="replace"), job)
 
 
-def parse_state(listing: str, job: str) -> JobState | None:
+def parse_state(listing: str, job: str) -> SlurmJob | None:
     # One task of an array has the array's own number, and so lists its siblings too.
     rows = [row for row in map(str.split, listing.splitlines()) if len(row) >= 5]
     row = next((row for row in rows if row[0] == job), rows[0] if rows else None)
@@ -76,4 +78,4 @@ def parse_state(listing: str, job: str) -> JobState | None:
         ending = "Slurm cancelled the job, to make room for another."
     else:
         ending = "Slurm cancelled the job."
-    return JobState(float(end_time) if end_time.isdecimal() else None, ending)
+    return SlurmJob(float(end_time) if end_time.isdecimal() else None, ending, state in _PAUSED)

@@ -1,47 +1,44 @@
-"""Jobs that ranks start (MPI_Comm_spawn, `me.spawn`). Each joins its parent's submission."""
+"""Jobs that ranks start (MPI_Comm_spawn, `me.spawn`). Each lives and ends with its parent."""
 
 import os
+import time
+from collections.abc import Mapping
 
 from pyrun.mappers.mapping import simple_placement
-from pyrun.orted.head.head import Head, Observer
-from pyrun.orted.head.job import Job
-from pyrun.orted.head.machine import State
-from pyrun.orted.tree.exchange import Incoming
-from pyrun.protocol.errors import DisconnectedError, UsageError
+from pyrun.orted.head.driver import JobDriver, Spawning
+from pyrun.orted.head.events import EventStream, JobInfo
+from pyrun.orted.head.node_names import NodeNames
+from pyrun.orted.head.queue import Queue
+from pyrun.orted.tree.exchange import Exchange, Incoming
+from pyrun.protocol.errors import DisconnectedError, PyrunError, UsageError
 from pyrun.protocol.job import STDIN_NONE, App, JobSpec
 from pyrun.protocol.placement import Placement
 from pyrun.protocol.services import Spawn, Spawned
 
 
-class Spawning(Observer):
-    def __init__(self, head: Head) -> None:
-        self._head = head
+def install(
+    exchange: Exchange,
+    events: EventStream,
+    queue: Queue,
+    names: NodeNames,
+    drivers: Mapping[int, JobDriver],
+) -> None:
+    def spawn(request: Spawn, call: Incoming) -> None:
+        def answer(child: JobInfo | PyrunError) -> None:
+            if isinstance(child, PyrunError):
+                call.refuse(child)
+            elif child.map:
+                call.reply(Spawned(child.id, child.name, child.map))
 
-    def spawn(self, request: Spawn, call: Incoming) -> None:
-        head = self._head
-        parent = head.jobs.get(call.job or 0)
-        if not parent or parent.run.machine.state is not State.RUNNING:
+        parent = events.jobs.get(call.job or 0)
+        if not (parent and parent.map and drivers[parent.root].running):
             raise DisconnectedError("A job that is ending cannot spawn another.")
-        spec = _child_spec(parent.spec, request)
-        job = head.new_job(spec, parent.run, parent.id)
-        job.preput, job.spawn_call = request.preput, call
-        try:
-            assert parent.map
-            here = parent.map.host_of(call.rank or 0)
-            job_map = head.queue.place_now(job.id, head.nodes.renamed(spec.placement, here))
-        except BaseException:
-            job.spawn_call = None
-            head.retire(job)
-            raise
-        parent.run.launch(job, job_map)
+        spec, here = _child_spec(parent.spec, request), parent.map.host_of(call.rank or 0)
+        child = JobInfo(next(events.job_numbers), parent.root, parent.id, spec, time.time())
+        job_map = queue.place_now(child.id, names.renamed(spec.placement, here))
+        drivers[parent.root].spawn(child, job_map, Spawning(request.preput, answer))
 
-    def job_changed(self, job: Job) -> None:
-        if job.spawn_call and job.state not in ("queued", "starting"):
-            call, job.spawn_call = job.spawn_call, None
-            if job.state == "running" and job.map:
-                call.reply(Spawned(job.id, job.name, job.map))
-            else:
-                call.refuse(DisconnectedError("The job ended before its child had started."))
+    exchange.handle(Spawn, spawn)
 
 
 def _child_spec(parent: JobSpec, request: Spawn) -> JobSpec:
@@ -68,9 +65,3 @@ def _child_spec(parent: JobSpec, request: Spawn) -> JobSpec:
 def _inherit(app: App, parents: App) -> App:
     directory = os.path.join(parents.cwd, app.cwd) if app.cwd else parents.cwd
     return app.replace(cwd=directory, env=parents.env | app.env, inherit=parents.inherit)
-
-
-def install(head: Head) -> None:
-    spawning = Spawning(head)
-    head.observers.append(spawning)
-    head.exchange.handle(Spawn, spawning.spawn)

@@ -1,32 +1,39 @@
 """Asking the tree where a job's ranks are: for `pyorted stack`, and before a time limit kills."""
 
-from pyrun.orted.head.head import Head
-from pyrun.orted.head.job import Job
-from pyrun.orted.tree.exchange import Incoming
+import asyncio
+from collections.abc import Mapping
+
+from pyrun.orted.head.events import JobInfo
+from pyrun.orted.head.nodes import Nodes
+from pyrun.orted.tree.exchange import Exchange, Incoming
 from pyrun.protocol.errors import NotFoundError
 from pyrun.protocol.stacks import TIME_LIMIT, GetStacks, Stacks, TakeStacks
 
 
-async def take_stacks(head: Head, job: Job) -> Stacks:
+async def take_stacks(jobs: list[JobInfo], exchange: Exchange, nodes: Nodes) -> list[Stacks]:
+    return await asyncio.gather(*(_stacks_of(job, exchange, nodes) for job in jobs))
+
+
+async def _stacks_of(job: JobInfo, exchange: Exchange, nodes: Nodes) -> Stacks:
     assert job.map
     hosts, request = job.map.hosts, TakeStacks(job.id, job.map, TIME_LIMIT)
-    stacks: Stacks = await head.exchange.ask(head.root.name, request)
+    stacks: Stacks = await exchange.ask(nodes.root, request)
     # The barriers that MPI_Init holds are no news while some rank has not even called it.
     before_init = [wait for wait in stacks.waits if wait.place == "MPI_Init"]
     others = [wait for wait in stacks.waits if "MPI" not in wait.place]
     silent = set(stacks.silent)
     return stacks.replace(
         waits=before_init + others if before_init else stacks.waits,
-        silent=[host for host in hosts if host in silent or host not in head.nodes.up],
+        silent=[host for host in hosts if host in silent or host not in nodes.up],
     )
 
 
-def install(head: Head) -> None:
+def install(exchange: Exchange, jobs: Mapping[int, JobInfo], nodes: Nodes, universe: str) -> None:
     async def get_stacks(request: GetStacks, _call: Incoming) -> Stacks:
-        job = head.jobs.get(request.job)
+        job = jobs.get(request.job)
         if job is None or job.state == "ended":
             raise NotFoundError(
-                f"There is no job {request.job} in the universe {head.name}.",
+                f"There is no job {request.job} in the universe {universe}.",
                 "It may have ended: `pyorted ps` lists the jobs.",
             )
         if job.state == "queued":
@@ -34,6 +41,6 @@ def install(head: Head) -> None:
                 f"Job {job.id} is still waiting, and has no ranks yet.",
                 "`pyorted ps` shows the jobs that are ahead of it.",
             )
-        return await take_stacks(head, job)
+        return await _stacks_of(job, exchange, nodes)
 
-    head.exchange.handle(GetStacks, get_stacks)
+    exchange.handle(GetStacks, get_stacks)

@@ -5,10 +5,10 @@ import os
 import time
 from collections.abc import Callable
 
-from pyrun.orted.head.clients import Client
 from pyrun.orted.head.head import Head
 from pyrun.orted.head.start_failures import explain
 from pyrun.orted.launchers import LAUNCHERS, LaunchRequest
+from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.running import background, log
 from pyrun.orted.system.this_host import is_this_host
 from pyrun.orted.tree.bootstrap import Bootstrap
@@ -31,12 +31,12 @@ _EARLIER_HEAD_TIMEOUT = 2.0
 
 
 async def start_daemons(
-    head: Head, hosts: list[Host], tell: Callable[[Record], None]
+    head: Head, root: Daemon, hosts: list[Host], tell: Callable[[Record], None]
 ) -> list[NodeInfo]:
     """Returns early, with nothing, if the head is stopped meanwhile."""
     settings = head.create.settings
     try:
-        return await _start(head, hosts, settings, tell)
+        return await _start(head, root, hosts, settings, tell)
     except PyrunError:
         only_here = len(hosts) == 1 and is_this_host(hosts[0])
         if not (only_here and settings.launcher == "slurm" and head.nodes.unstarted):
@@ -44,18 +44,22 @@ async def start_daemons(
     # A job on this node alone can do without srun.
     from pyrun.orted.head.slurm import WITHOUT_STEP
 
-    assert head.root.bootstrap
+    assert root.bootstrap
     words = head.nodes.unstarted[0].words.rpartition("\n")[2].rstrip(".")
     why = f"srun could not start one{f' ({words})' * bool(words)}"
     tell(Notice(WITHOUT_STEP.format(host=hosts[0].name, why=why)))
-    await head.root.bootstrap.close()
-    return await _start(head, hosts, settings.replace(launcher="local"), tell)
+    await root.bootstrap.close()
+    return await _start(head, root, hosts, settings.replace(launcher="local"), tell)
 
 
 async def _start(
-    head: Head, hosts: list[Host], settings: UniverseSettings, tell: Callable[[Record], None]
+    head: Head,
+    root: Daemon,
+    hosts: list[Host],
+    settings: UniverseSettings,
+    tell: Callable[[Record], None],
 ) -> list[NodeInfo]:
-    create, root = head.create, head.root
+    create = head.create
 
     def step(text: str) -> None:
         if create.want_steps:
@@ -68,7 +72,7 @@ async def _start(
         launcher = LAUNCHERS.select(LaunchRequest(hosts, settings, os.environ), settings.launcher)
         settings = settings.replace(launcher=LAUNCHERS.name_of(launcher))
         step(f"Starting daemons by {settings.launcher} on {fold(host.name for host in hosts)}")
-    root.settings = settings
+    root.settings = head.nodes.settings = settings
 
     earlier = _earlier_contact(create.contact_file)
     if earlier and await _answers(earlier):
@@ -78,10 +82,10 @@ async def _start(
         )
     listener = Listener(settings, earlier.port if earlier else 0)
     root.bootstrap = bootstrap = Bootstrap(
-        root, listener, Adopt(head.name, settings, hosts, settings.start_timeout)
+        root, listener, Adopt(create.name, settings, hosts, settings.start_timeout)
     )
     bootstrap.open_to_all = create.resident or create.recovering
-    bootstrap.on_client = lambda link, first: Client(head, link).receive(first)
+    bootstrap.on_client = lambda link, first: head.add_client(link).receive(first)
     bootstrap.start()
     for _ in range(4):  # Let the commands start, to work while we make the key.
         await asyncio.sleep(0)
@@ -91,7 +95,7 @@ async def _start(
         patience = RESIDENT_PATIENCE if create.resident else settings.heartbeat_timeout
         bootstrap.terms = bootstrap.terms.replace(head=contact, patience=patience)
 
-    up, lost = 0, []
+    up, lost, gone = 0, [], set()
 
     def hear(news: Record) -> None:
         nonlocal up
@@ -99,11 +103,12 @@ async def _start(
             up += news.count
             tell(Starting(up, len(hosts)))
         elif isinstance(news, NodesLost):
+            gone.update(news.names)
             lost.append(StartFailure(news.names[:1], "lost", "", news.reason))
 
     head.on_start_news = hear
     gathering = asyncio.ensure_future(bootstrap.gather())
-    stopping = background(_until(head.stopping))
+    stopping = asyncio.ensure_future(head.stopping.wait())
     await asyncio.wait([gathering, stopping], return_when=asyncio.FIRST_COMPLETED)
     stopping.cancel()
     head.on_start_news = None
@@ -119,20 +124,17 @@ async def _start(
         write_contact(contact, create.contact_file)
     elif create.detached and settings.launcher == "slurm" and len(hosts) == len(create.hosts):
         background(_stop_with_allocation(head, bootstrap))
-    return joined.nodes
+    return [node for node in joined.nodes if node.name not in gone]
 
 
 async def _stop_with_allocation(head: Head, bootstrap: Bootstrap) -> None:
     """Slurm ends only what runs on its nodes, and a head on a login host would stay for ever."""
     await bootstrap.until_commands_end()
-    while head.nodes.up:
-        await asyncio.sleep(0.1)
+    empty = asyncio.Event()
+    head.nodes.when(lambda: not head.nodes.up, empty.set)
+    await empty.wait()
     log("Stopping, as Slurm has ended all the daemons.")
-    head.stopping.set()
-
-
-async def _until(event: asyncio.Event) -> None:
-    await event.wait()
+    head.stop()
 
 
 async def _answers(contact: Contact) -> bool:

@@ -4,14 +4,16 @@ import asyncio
 import os
 import signal
 import time
-from itertools import islice
+from collections.abc import Callable, Mapping
+from itertools import chain, islice
 
-from pyrun.orted.head.head import Head, Observer
-from pyrun.orted.head.job import Job
-from pyrun.orted.head.run import Run
+from pyrun.orted.head.driver import JobDriver, Runtime
+from pyrun.orted.head.events import Event, JobChanged, JobInfo
+from pyrun.orted.head.membership import NodeState
 from pyrun.orted.running import log
 from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol import status, tree
+from pyrun.protocol.client import Create
 from pyrun.protocol.errors import NotFoundError, UsageError
 from pyrun.protocol.hostlist import fold_numbers
 from pyrun.protocol.version import RELEASE
@@ -20,64 +22,81 @@ _LONGEST_TITLE = 1000
 _PATIENCE = 3.0  # Seconds for a node's measurement: the tools matter most when a node hangs.
 
 
-class Tools(Observer):
-    def __init__(self, head: Head) -> None:
-        self._head = head
-        self._killers: dict[Run, list[Incoming]] = {}
+class Tools:
+    def __init__(
+        self,
+        runtime: Runtime,
+        drivers: Mapping[int, JobDriver],
+        create: Create,
+        is_stopping: Callable[[], bool],
+        stop: Callable[[], None],
+    ) -> None:
+        self._jobs, self._nodes = runtime.events.jobs, runtime.nodes
+        self._queue, self._exchange, self._send = (
+            runtime.scheduler.queue,
+            runtime.exchange,
+            runtime.send,
+        )
+        self._started = runtime.events.began
+        self._drivers, self._create = drivers, create
+        self._is_stopping, self._stop = is_stopping, stop
+        self._killers: dict[int, list[Incoming]] = {}  # By submitted job.
 
     def get_status(self, _request: status.GetStatus, call: Incoming) -> None:
-        head = self._head
-        state = "stopping" if head.stopping.is_set() else "ready" if head.ready else "starting"
-        queued = sum(job.state == "queued" for job in head.jobs.values())
-        nodes = [self._node_status(name) for name in head.nodes.up]
-        nodes += [status.NodeStatus(n, "lost", reason=why) for n, why in head.nodes.lost.items()]
+        state = "stopping" if self._is_stopping() else "ready" if self._nodes.opened else "starting"
+        queued = sum(job.state == "queued" for job in self._jobs.values())
+        nodes = [self._node_status(name) for name in self._nodes.up]
+        nodes += [status.NodeStatus(n, "lost", reason=why) for n, why in self._nodes.lost.items()]
         stderr = os.path.realpath("/proc/self/fd/2")
         call.reply(
             status.Status(
-                name=head.name,
+                name=self._create.name,
                 state=state,
-                resident=head.create.resident,
+                resident=self._create.resident,
                 host=os.uname().nodename,
                 pid=os.getpid(),
                 release=RELEASE,
-                started=head.started,
+                started=self._started,
                 now=time.time(),
-                running=len(head.jobs) - queued,
+                running=len(self._jobs) - queued,
                 queued=queued,
                 nodes=nodes,
-                contact_file=head.create.contact_file,
+                contact_file=self._create.contact_file,
                 log=stderr if log.enabled and os.path.isfile(stderr) else None,
             )
         )
 
     def _node_status(self, name: str) -> status.NodeStatus:
-        info, offer = self._head.nodes.up[name], self._head.queue.ledger.nodes.get(name)
-        if offer is None:
+        info, offer = self._nodes.up[name], self._queue.ledger.nodes.get(name)
+        if self._nodes.state(name) is NodeState.LEAVING:
             return status.NodeStatus(name, "leaving", cores=info.cores, pid=info.pid)
+        if offer is None:  # It has joined, and is about to be offered.
+            slots = self._nodes.names.slots(info)
+            slots = info.cores if slots is None else slots
+            return status.NodeStatus(name, "up", slots, 0, info.cores, info.pid)
         cpus, gpus = fold_numbers(offer.used_cpus), fold_numbers(offer.used_gpus)
         return status.NodeStatus(
             name, "up", offer.slots or 0, offer.used_slots, info.cores, info.pid, cpus, gpus
         )
 
     def list_jobs(self, request: status.ListJobs, call: Incoming) -> None:
-        jobs, waiting = self._head.jobs, self._head.queue.waiting
+        jobs, parked, waiting = self._jobs, self._queue.parked, self._queue.waiting
         most = None if request.most_queued is None else max(request.most_queued, 0)
-        launched = [number for number in jobs if number not in waiting]
-        queued = list(islice(waiting, most))
+        launched = [number for number in jobs if number not in waiting and number not in parked]
+        queued = list(islice(chain(parked, waiting), most))
         listed = [_job_status(jobs[number]) for number in (*launched, *queued)]
-        call.reply(status.Jobs(time.time(), listed, len(waiting) - len(queued)))
+        call.reply(status.Jobs(time.time(), listed, len(jobs) - len(listed)))
 
     async def measure(self, request: status.MeasureNodes, _call: Incoming) -> status.Measurements:
-        head = self._head
         names = [
             name
-            for name in head.nodes.up
-            if request.idle_too or not (n := head.queue.ledger.nodes.get(name)) or n.used_slots
+            for name in self._nodes.up
+            if request.idle_too or not (n := self._queue.ledger.nodes.get(name)) or n.used_slots
         ]
 
         async def ask(name: str) -> object:
             async with asyncio.timeout(_PATIENCE):
-                return await head.exchange.ask(name, status.Measure(request.ranks))
+                return await self._exchange.ask(name, status.Measure(request.ranks))
 
         answers = await asyncio.gather(*map(ask, names), return_exceptions=True)
         usages = [answer for answer in answers if isinstance(answer, status.NodeUsage)]
@@ -85,49 +104,52 @@ class Tools(Observer):
         return status.Measurements(usages, [name for name in names if name not in heard])
 
     def kill(self, request: status.KillJob, call: Incoming) -> None:
-        job = self._find(request.job, request.signal)
-        self._killers.setdefault(job.run, []).append(call)
-        job.run.interrupt(request.signal, "It was ended with `pyorted kill`.")
-        self.job_changed(job)
+        root = self._find(request.job, request.signal).root
+        self._killers.setdefault(root, []).append(call)
+        self._drivers[root].interrupt(request.signal, "It was ended with `pyorted kill`.")
+        self._answer_killers(root)
 
     def send_signal(self, request: status.SignalJob, call: Incoming) -> None:
         job = self._find(request.job, request.signal)
-        if job.id not in job.run.jobs:
+        if job.state == "queued":
             raise NotFoundError(
                 f"Job {job.id} is still waiting, and has no ranks to signal.",
                 "Leave out --signal to take it off the queue.",
             )
         if job.parent is None:
-            job.run.forward(request.signal)
+            self._drivers[job.id].forward(request.signal)
         else:
-            self._head.send(tree.SignalRanks(job.id, job.run.machine.restarts, request.signal))
+            self._send(tree.SignalRanks(job.id, job.attempt, request.signal))
         call.reply()
 
     def stop(self, _request: status.StopUniverse, call: Incoming) -> None:
         log("Stopping, as a client has asked.")
         call.reply()
-        self._head.stopping.set()
+        self._stop()
 
-    def job_changed(self, job: Job) -> None:
-        run = job.run
-        if self._killers and run in self._killers:
-            family = run.root, *run.jobs.values()
-            if all(member.state == "ended" for member in family):
-                for call in self._killers.pop(run):
-                    call.reply()
+    def hear(self, event: Event) -> None:
+        if isinstance(event, JobChanged):
+            self._answer_killers(event.job.root)
 
-    def _find(self, number: int, signal_number: int) -> Job:
+    def _answer_killers(self, root: int) -> None:
+        """Once no process of the job, or of any that it spawned, is left."""
+        family = (job for job in self._jobs.values() if job.root == root)
+        if root in self._killers and all(job.state == "ended" for job in family):
+            for call in self._killers.pop(root):
+                call.reply()
+
+    def _find(self, number: int, signal_number: int) -> JobInfo:
         if not 0 < signal_number < signal.NSIG:
             raise UsageError(f"There is no signal {signal_number}.", "`kill -l` lists them.")
-        if number not in self._head.jobs:
+        if number not in self._jobs:
             raise NotFoundError(
-                f"There is no job {number} in the universe {self._head.name}.",
+                f"There is no job {number} in the universe {self._create.name}.",
                 "It may have ended: `pyorted ps` lists the jobs.",
             )
-        return self._head.jobs[number]
+        return self._jobs[number]
 
 
-def _job_status(job: Job) -> status.JobStatus:
+def _job_status(job: JobInfo) -> status.JobStatus:
     counts = [app.count or 0 for app in job.spec.placement.apps]
     return status.JobStatus(
         job=job.id,
@@ -136,18 +158,24 @@ def _job_status(job: Job) -> status.JobStatus:
         size=job.map.size if job.map else sum(counts) if all(counts) else None,
         hosts=job.map.names if job.map else "",
         parent=job.parent,
-        restarts=job.run.machine.restarts,
+        restarts=job.attempt,
         submitted=job.submitted,
         launched=None if job.state == "queued" else job.launched,
     )
 
 
-def install(head: Head) -> None:
-    tools = Tools(head)
-    head.observers.append(tools)
-    head.exchange.handle(status.GetStatus, tools.get_status)
-    head.exchange.handle(status.ListJobs, tools.list_jobs)
-    head.exchange.handle(status.MeasureNodes, tools.measure)
-    head.exchange.handle(status.KillJob, tools.kill)
-    head.exchange.handle(status.SignalJob, tools.send_signal)
-    head.exchange.handle(status.StopUniverse, tools.stop)
+def install(
+    runtime: Runtime,
+    drivers: Mapping[int, JobDriver],
+    create: Create,
+    is_stopping: Callable[[], bool],
+    stop: Callable[[], None],
+) -> None:
+    tools, exchange = Tools(runtime, drivers, create, is_stopping, stop), runtime.exchange
+    runtime.events.subscribe(tools.hear)
+    exchange.handle(status.GetStatus, tools.get_status)
+    exchange.handle(status.ListJobs, tools.list_jobs)
+    exchange.handle(status.MeasureNodes, tools.measure)
+    exchange.handle(status.KillJob, tools.kill)
+    exchange.handle(status.SignalJob, tools.send_signal)
+    exchange.handle(status.StopUniverse, tools.stop)

@@ -49,7 +49,7 @@ def wrong_specs(spec):
 def test_no_request_harms_another_job_or_keeps_a_slot(pyrun, tmp_path):
     spec = parse(["-np", "1", "true"], pyrun.env).spec
     requests = [client.Submit(1, each) for each in wrong_specs(spec)]
-    requests += [client.SubmitAlike(1, spec.apps, "", []), tree.StopRanks(1, 0, 9), client.Ready()]
+    requests += [tree.StopRanks(1, 0, 9), client.Ready()]
     with resident(pyrun, pretend("a:4")) as universe:
         bystander, _ = universe.running(until_told("go"))
         for request in requests:

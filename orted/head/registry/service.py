@@ -1,16 +1,15 @@
 """The registry in a head: calls in, notices out, and its news in the universe's segment."""
 
-import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from pyrun.orted.head.callers import ExitWatch, job_of
-from pyrun.orted.head.head import Head, Observer
-from pyrun.orted.head.job import Job
+from pyrun.orted.head.events import Event, EventStream, JobChanged, JobInfo, JobRemoved, NodeChanged
+from pyrun.orted.head.nodes import Nodes
 from pyrun.orted.head.registry.core import Registry
 from pyrun.orted.head.registry.store import Owner
-from pyrun.orted.tree.exchange import Incoming
+from pyrun.orted.tree.exchange import Exchange, Incoming
 from pyrun.protocol import registry as requests
 from pyrun.protocol import values
 from pyrun.protocol.errors import ProtocolError
@@ -19,21 +18,17 @@ from pyrun.protocol.record import Record
 _TITLE_LENGTH = 200
 
 
-class RegistryService(Observer):
-    def __init__(self, head: Head) -> None:
-        self._head = head
+class RegistryService:
+    def __init__(self, exchange: Exchange, jobs: Mapping[int, JobInfo]) -> None:
+        self._jobs = jobs
         self._registry = Registry()
         self._subscribers: dict[int, Incoming] = {}
-        self._exits = ExitWatch(head, self._rank_ended)
-        for name in (*head.nodes.up, *head.nodes.lost):
-            self.node_changed(name)
-        for job in head.jobs.values():
-            self.job_changed(job)
+        self._exits = ExitWatch(exchange, jobs, self._rank_ended)
 
     # Calls.
 
     def serve(self, method: Callable[..., None], request: Record, call: Incoming) -> None:
-        job_of(self._head, call)
+        job_of(self._jobs, call)
         method(self, request, call, (call.job, call.rank))
         self._deliver()
 
@@ -94,7 +89,19 @@ class RegistryService(Observer):
 
     # What happens in the universe.
 
-    def job_changed(self, job: Job) -> None:
+    def hear(self, event: Event) -> None:
+        match event:
+            case JobChanged(job):
+                self._job_changed(job)
+            case JobRemoved(job):
+                self._publish("job", job.id, None)
+            case NodeChanged(name, node):
+                state: dict[str, Any] = {"name": name, "state": "lost"}
+                if node:
+                    state |= {"state": "up", "cores": node.cores, "threads": node.threads}
+                self._publish("node", name, state)
+
+    def _job_changed(self, job: JobInfo) -> None:
         if job.state == "ended":
             self._exits.forget(job.id)
             self._registry.job_ended(job.id)
@@ -109,15 +116,6 @@ class RegistryService(Observer):
             "parent": job.parent,
         }
         self._publish("job", job.id, state)
-
-    def job_removed(self, job: Job) -> None:
-        self._publish("job", job.id, None)
-
-    def node_changed(self, name: str) -> None:
-        state: dict[str, Any] = {"name": name, "state": "lost"}
-        if node := self._head.nodes.up.get(name):
-            state |= {"state": "up", "cores": node.cores, "threads": node.threads}
-        self._publish("node", name, state)
 
     def _publish(self, kind: str, name: object, state: dict[str, Any] | None) -> None:
         self._registry.publish([kind, f"{kind}={name}"], state)
@@ -139,10 +137,12 @@ _METHODS: dict[type[Record], Callable[..., None]] = {
 }
 
 
-def install(head: Head) -> None:
-    # By default the collector would walk each command of a compound, and all entries ever so often.
-    gc.set_threshold(20_000, 10, 50)
-    service = RegistryService(head)
-    head.observers.append(service)
+def install(exchange: Exchange, events: EventStream, nodes: Nodes) -> None:
+    service = RegistryService(exchange, events.jobs)
+    for name in (*nodes.up, *nodes.lost):
+        service.hear(NodeChanged(name, nodes.up.get(name)))
+    for job in events.jobs.values():
+        service.hear(JobChanged(job))
+    events.subscribe(service.hear)
     for kind, method in _METHODS.items():
-        head.exchange.handle(kind, partial(service.serve, method))
+        exchange.handle(kind, partial(service.serve, method))
