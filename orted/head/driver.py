@@ -16,7 +16,7 @@ from pyrun.orted.head.events import EventStream, ForOwner, JobChanged, JobInfo, 
 from pyrun.orted.head.machine import JobMachine, Phase
 from pyrun.orted.head.nodes import Nodes
 from pyrun.orted.head.scheduler import Scheduler
-from pyrun.orted.head.scope import Scope
+from pyrun.orted.head.scope import JobScope
 from pyrun.orted.head.streams import Streams
 from pyrun.orted.tree.exchange import Exchange
 from pyrun.protocol import client, tree
@@ -63,7 +63,7 @@ class JobDriver:
         self.may_start = may_start
         self._runtime = runtime
         self._spec = spec
-        self._scope = Scope(self._abandon)
+        self._scope = JobScope(self._abandon)
         self._machine = JobMachine(job, spec.keep_going, spec.max_restarts)
         self._backlog: deque[machine.Event] | None = None
         self._streams = Streams(job, partial(_tell, runtime.events, job), runtime.send)
@@ -94,48 +94,48 @@ class JobDriver:
     # From the scheduler.
 
     def placed(self, job_map: JobMap) -> None:
-        self._scope.call(self._handle, machine.Placed(self.id, job_map))
+        self._scope.run(self._handle, machine.Placed(self.id, job_map))
 
     def refuse(self, error: PyrunError) -> None:
-        self._scope.call(self._refuse, error)
+        self._scope.run(self._refuse, error)
 
     def waits(self, size: int, free: int, ahead: int) -> None:
-        self._scope.call(self._tell, client.Queued(self.id, self.id, size, free, ahead))
+        self._scope.run(self._tell, client.Queued(self.id, self.id, size, free, ahead))
 
     # From the nodes.
 
     def receive(self, message: tree.JobMessage) -> None:
         launched = message.job in self._machine.attempt.maps
         if launched and message.attempt == self._machine.restarts:
-            self._scope.call(self._receive, message)
+            self._scope.run(self._receive, message)
 
     def lose(self, news: NodesLost | Leaving) -> None:
-        self._scope.call(self._handle, news)
+        self._scope.run(self._handle, news)
 
     def spawn(self, child: JobInfo, job_map: JobMap, spawning: Spawning) -> None:
         """Launch a job that one of its ranks has asked for, in the slots that it was given."""
         self._family.append(child.id)
         self._spawning[child.id] = spawning
         self._runtime.events.emit(JobChanged(child.replace(attempt=self._machine.restarts)))
-        self._scope.call(self._handle, machine.Placed(child.id, job_map))
+        self._scope.run(self._handle, machine.Placed(child.id, job_map))
 
     # From its owner, and from tools.
 
     def written(self, job: int, size: int) -> None:
-        self._scope.call(self._streams.written, job, size)
+        self._scope.run(self._streams.written, job, size)
 
     def input(self, data: bytes) -> None:
-        self._scope.call(self._streams.input, data)
+        self._scope.run(self._streams.input, data)
 
     def orphan(self) -> None:
-        self._scope.call(self._streams.orphan)
+        self._scope.run(self._streams.orphan)
 
     def forward(self, number: int) -> None:
-        self._scope.call(self._forward, number)
+        self._scope.run(self._forward, number)
 
     def interrupt(self, number: int, detail: str = "") -> None:
         failure = Failure("interrupt", 128 + number, time.time(), self.id, signal=number)
-        self._scope.call(self._handle, machine.Fault(failure.replace(detail=detail), number))
+        self._scope.run(self._handle, machine.Fault(failure.replace(detail=detail), number))
 
     # On the way to the queue.
 
@@ -143,7 +143,7 @@ class JobDriver:
         """Go on once the universe's nodes are so, unless the job has ended by then."""
         self._runtime.nodes.when(
             lambda: self.finished or condition(),
-            partial(self._scope.call, then, *args),
+            partial(self._scope.run, then, *args),
         )
 
     def _resolve(self) -> None:
@@ -229,7 +229,7 @@ class JobDriver:
             # Without a port its node is lost, which fails the job as soon as it is launched.
             self._launch(job, job_map, reply.value.number if isinstance(reply.value, Port) else 0)
 
-        host, arrive = job_map.hosts[0], partial(self._scope.call, reserved)
+        host, arrive = job_map.hosts[0], partial(self._scope.run, reserved)
         self._reservations[job] = host, self._runtime.exchange.start(host, ReservePort(job), arrive)
 
     def _launch(self, job: int, job_map: JobMap, port: int) -> None:

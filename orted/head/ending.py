@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 
 from pyrun.orted.head.machine import Event, GraceExpired, JobMachine, Overruled, Phase
-from pyrun.orted.head.scope import Scope
+from pyrun.orted.head.scope import JobScope
 from pyrun.orted.head.slurm_ending import SlurmEnding
 from pyrun.orted.inside.orders import SLOW_HELPERS
 from pyrun.orted.node.signal_relay import HOLD
@@ -27,7 +27,7 @@ class Ending:
         job: int,
         grace: float,
         machine: JobMachine,
-        scope: Scope,
+        scope: JobScope,
         handle: Callable[[Event], None],
         tell: Callable[[Record], None],
         has_nodes: Callable[[], bool],

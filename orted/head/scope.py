@@ -1,55 +1,47 @@
-"""A scope holds all that runs on behalf of one job: its calls, its timers and its tasks.
-
-An exception in any of them is logged, closes the scope, and is handed to the scope's owner. It
-never reaches the caller, which may be the link that every job depends on.
-"""
+"""A job's scope in the head. Its timers and tasks have names, and its first exception closes it."""
 
 import asyncio
 import traceback
 from collections.abc import Callable, Coroutine
-from functools import partial
 from typing import Any
 
+from pyrun.orted.system.scope import Scope
 
-class Scope:
+
+class JobScope(Scope):
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        super().__init__(_log)
         self._on_error: Callable[[Exception], None] | None = on_error
-        self._pending: dict[str, asyncio.TimerHandle | asyncio.Task[None]] = {}
+        self._named: dict[str, asyncio.TimerHandle | asyncio.Task[None]] = {}
 
-    def call(self, function: Callable[..., object], *args: Any) -> None:
+    def run(self, callback: Callable[..., object], *args: Any) -> None:
         """Nothing happens once the scope is closed."""
         if on_error := self._on_error:
             try:
-                function(*args)
+                callback(*args)
             except Exception as error:
-                traceback.print_exc()
+                _log(error)
                 self.close()
-                try:
-                    on_error(error)
-                except Exception:
-                    traceback.print_exc()
+                super().run(on_error, error)
 
-    def after(self, name: str, delay: float, function: Callable[..., object], *args: Any) -> None:
+    def after(self, name: str, delay: float, callback: Callable[..., object], *args: Any) -> None:
         """In place of the timer or task of that name, if there is one."""
         self.cancel(name)
-        loop = asyncio.get_running_loop()
-        self._pending[name] = loop.call_later(delay, self.call, function, *args)
+        self._named[name] = self.call_later(delay, callback, *args)
 
     def start(self, name: str, work: Coroutine[Any, Any, None]) -> None:
         self.cancel(name)
-        task = self._pending[name] = asyncio.get_running_loop().create_task(work)
-        task.add_done_callback(partial(self.call, _check))
+        self._named[name] = self.create_task(work)
 
     def cancel(self, *names: str) -> None:
         for name in names:
-            if pending := self._pending.pop(name, None):
+            if pending := self._named.pop(name, None):
                 pending.cancel()
 
     def close(self) -> None:
         self._on_error = None
-        self.cancel(*self._pending)
+        self.cancel(*self._named)
 
 
-def _check(task: "asyncio.Task[None]") -> None:
-    if not task.cancelled():
-        task.result()
+def _log(error: Exception) -> None:
+    traceback.print_exception(error)

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from pyrun.orted.head.machine import LAUNCHED, Event, Fault, JobMachine, OutOfTime, Phase
-from pyrun.orted.head.scope import Scope
+from pyrun.orted.head.scope import JobScope
 from pyrun.orted.head.streams import Streams
 from pyrun.orted.running import log
 from pyrun.protocol.errors import TIMED_OUT, PyrunError
@@ -36,7 +36,7 @@ class TimeLimits:
         job: int,
         spec: JobSpec,
         machine: JobMachine,
-        scope: Scope,
+        scope: JobScope,
         streams: Streams,
         handle: Callable[[Event], None],
         tell: Callable[[Record], None],
@@ -96,7 +96,7 @@ class TimeLimits:
                 self._stacks = await self._take_stacks()
         except PyrunError as error:
             log(f"Cannot take the stacks of job {self._job}. {error}")
-        self._scope.call(self._handle, Fault(failure))
+        self._scope.run(self._handle, Fault(failure))
 
     async def _warn(self, number: int, lead: float) -> None:
         from pyrun.protocol.phrases import signal_name

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pyrun.orted.head.events import JobChanged
 from pyrun.orted.head.gathers import Gathers
 from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.calls import Call
@@ -45,6 +46,6 @@ def test_a_job_that_ends_releases_those_that_wait_for_it():
     gathers = Gathers(jobs)
     replies = connect(gathers, "a", "b")
     jobs[1].state = "ended"
-    gathers.job_changed(jobs[1])
+    gathers.hear(JobChanged(jobs[1]))
     (reply,) = replies
     assert "has ended" in repr(reply.refusal)
