@@ -41,7 +41,8 @@ with pyrun.connect(name) as universe:
         if os.path.exists("enough"):
             break
         command = [*rank, str(chance.choice([0, 0.1, 0.5]))]
-        job = universe.submit(command, np=chance.randint(1, 5), max_restarts=chance.randint(0, 1))
+        np, restarts = chance.randint(1, 5), chance.randint(0, 1)
+        job = universe.submit(command, np=np, max_restarts=restarts, grace=0.2)
         pending[job] = number
         print("submitted", number, flush=True)
         if chance.random() < 0.1:
@@ -70,7 +71,9 @@ class Chaos:
 
     def start_client(self):
         """Returns once the head has its job."""
-        client = self.universe.pyrun.start("-v", "-np", 2, RANK, self.chance.choice([1, 3]))
+        client = self.universe.pyrun.start(
+            "-v", "--grace", 0.2, "-np", 2, RANK, self.chance.choice([1, 3])
+        )
         client.until_output("Mapped|waiting|slots", stream="stderr")
         self.clients.append(client)
 

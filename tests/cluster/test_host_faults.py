@@ -13,7 +13,7 @@ from support.programs import REPORT, python, shell
 
 # With a fan-out of 2, node01 and node03 serve node02 and node04.
 LEAF, INNER = "node02", "node03"
-DETACH_AND_WAIT = shell(f"(setsid sleep 600 &); {REPORT}; exec sleep 600")
+DETACH_AND_WAIT = shell(f"(setsid sleep 600 >/dev/null 2>&1 &); {REPORT}; exec sleep 600")
 
 
 def bare_python(folder):
@@ -165,11 +165,12 @@ def test_daemons_leave_when_the_head_crashes(cluster):
 
 def test_busy_cpus_and_a_stalled_reader_raise_no_false_alarm(cluster):
     program = python("""
-        if os.fork() == 0:
+        if not (child := os.fork()):
             while True: os.write(1, b"x" * 4095 + b"\\n")
         began = time.monotonic()
         while time.monotonic() < began + 7: pass
         open(f"done{rank}", "w").close()
+        os.kill(child, signal.SIGKILL)
     """)
     reader, writer = os.pipe()
     pyrun = cluster.one_rank_each(2, "--fanout", 1, "--heartbeat-timeout", 3)

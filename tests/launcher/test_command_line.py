@@ -48,7 +48,7 @@ def test_a_plain_command_has_the_defaults(tmp_path):
     [app] = invocation.spec.apps
     assert (app.argv, app.cwd, app.env, app.inherit) == (["prog"], str(tmp_path), {}, None)
     assert invocation.spec.env == {"HOME": "/home/kim"}
-    assert (invocation.spec.stdin, invocation.spec.timeout, invocation.spec.grace) == (0, None, 2)
+    assert (invocation.spec.stdin, invocation.spec.timeout, invocation.spec.grace) == (0, None, 25)
     assert (invocation.settings, invocation.universe) == (UniverseSettings(), None)
 
 

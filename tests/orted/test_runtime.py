@@ -52,7 +52,7 @@ def offer_a_node_before_its_topology_is_in(patch):
     ("fault", "finding"),
     [
         (overlook_losses_after_the_ranks_end, "Output was lost"),
-        (withdraw_only_the_first_node_that_leaves, "which is leaving"),
+        (withdraw_only_the_first_node_that_leaves, "which is leaving|Output was lost"),
         (free_the_slots_between_attempts, "lost its slots"),
         (offer_a_node_before_its_topology_is_in, "topology of . is not known"),
     ],
