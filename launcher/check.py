@@ -7,7 +7,7 @@ from pyrun.client.heads import ask
 from pyrun.launcher.display.check_verdicts import judge
 from pyrun.launcher.display.messages import STDERR, STDOUT, say, write_stream, write_text
 from pyrun.launcher.display.page import Page
-from pyrun.launcher.options.invocation import Invocation
+from pyrun.launcher.invocation import Invocation
 from pyrun.protocol import client
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.check import Check, Finding, Findings

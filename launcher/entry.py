@@ -1,10 +1,11 @@
 """Where the two commands begin. Nothing heavy is imported before the head has been forked."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` imports enum.
-import _socket
 import gc
 import os
 import sys
+
+from pyrun.launcher.forking import fork_head
 
 _JOINING = ("--universe", "-universe")
 
@@ -37,18 +38,6 @@ def pyorted() -> None:
     from pyrun.launcher.pyorted.main import main
 
     main()
-
-
-def fork_head() -> tuple[int, int]:
-    """The pid and the socket of a new head, whose imports overlap with ours."""
-    ours, theirs = (end.detach() for end in _socket.socketpair())
-    pid = os.fork()
-    if not pid:
-        from pyrun.orted.head.boot import become_head
-
-        become_head(theirs)
-    os.close(theirs)
-    return pid, ours
 
 
 def _fill_standard_descriptors() -> None:

@@ -5,9 +5,10 @@ import gc
 import os
 import signal
 
-from pyrun.launcher.display.messages import show_error
+from pyrun.launcher.display.messages import STDOUT, show_error, write_stream
+from pyrun.launcher.forking import fork_head
+from pyrun.launcher.invocation import Invocation
 from pyrun.launcher.options.command_line import parse
-from pyrun.launcher.options.invocation import Invocation
 from pyrun.launcher.session import Session
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.client import Create
@@ -19,7 +20,7 @@ def main(argv: list[str], head: tuple[int, int] | None) -> int:
     """`head` is the pid and socket of one that was forked in case it is needed."""
     own = OwnHead(head)
     try:
-        invocation = parse(argv)
+        invocation = parse(argv, write=lambda text: write_stream(STDOUT, text))
         gc.freeze()
         gc.enable()
         reuse_large_buffers()
@@ -77,7 +78,6 @@ class OwnHead:
         self._channel: Channel | None = None
 
     def create(self, invocation: Invocation) -> Channel:
-        from pyrun.launcher.entry import fork_head
         from pyrun.mappers.mapping import universe_hosts
 
         hosts = universe_hosts(invocation.spec.placement)

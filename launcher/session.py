@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pyrun.launcher.display.messages import STDERR, WriteError, say, show_error, write_text
 from pyrun.launcher.display.output import Screen
-from pyrun.launcher.options.invocation import Invocation
+from pyrun.launcher.invocation import Invocation
 from pyrun.launcher.signals import SignalRelay
 from pyrun.launcher.stdin import StdinPump
 from pyrun.protocol import client

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 from pyrun.launcher.display.messages import painted, printable, write_stream
 from pyrun.launcher.display.output import Screen
-from pyrun.launcher.options.invocation import DisplayOptions
+from pyrun.launcher.invocation import DisplayOptions
 from pyrun.protocol.client import Printed
 from pyrun.protocol.hostlist import fold_numbers
 from pyrun.protocol.jobmap import JobMap

@@ -4,7 +4,7 @@ import os
 
 from pyrun.launcher.display import map_view
 from pyrun.launcher.display.messages import STDERR, STDOUT, write_stream
-from pyrun.launcher.options.invocation import DisplayOptions
+from pyrun.launcher.invocation import DisplayOptions
 from pyrun.mappers.gpus import node_gpus
 from pyrun.mappers.mapping import dry_run_nodes, host_names, map_job, universe_hosts
 from pyrun.mappers.names import Directory, renamed

@@ -4,7 +4,7 @@ import os
 import time
 
 from pyrun.launcher.display.messages import STDERR, STDOUT, STREAM_NAMES, write_all, write_stream
-from pyrun.launcher.options.invocation import DisplayOptions
+from pyrun.launcher.invocation import DisplayOptions
 from pyrun.protocol.client import Printed
 from pyrun.protocol.jobmap import JobMap
 

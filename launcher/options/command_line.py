@@ -5,10 +5,12 @@ That includes click, which takes longer to import than a resident universe takes
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pyrun.client.request import absolute, build_app, build_job
 from pyrun.client.settings import comma_list, read_settings, read_warning
+from pyrun.launcher.invocation import DisplayOptions, Invocation
+from pyrun.launcher.options.all_flags import FLAGS
 from pyrun.launcher.options.daemon_flags import DAEMON_FLAGS
 from pyrun.launcher.options.environment_flags import (
     app_variables,
@@ -16,9 +18,7 @@ from pyrun.launcher.options.environment_flags import (
     job_variables,
     mca_variables,
 )
-from pyrun.launcher.options.invocation import DisplayOptions, Invocation
-from pyrun.launcher.options.job_flags import JOB_FLAGS
-from pyrun.launcher.options.placement_flags import PLACEMENT_FLAGS, placement_options, read_showing
+from pyrun.launcher.options.placement_flags import placement_options, read_showing
 from pyrun.launcher.options.reader import OptionReader, Options
 from pyrun.launcher.options.torchrun import apply_torchrun
 from pyrun.mappers.request import read_placement
@@ -26,7 +26,6 @@ from pyrun.mappers.slurm_step import is_task
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.job import STDIN_ALL, STDIN_NONE, App, JobSpec, initial_environment
 
-FLAGS = [*PLACEMENT_FLAGS, *JOB_FLAGS, *DAEMON_FLAGS]
 COMPLETE_VARIABLE = "_PYRUN_COMPLETE"
 
 # Open MPI's variables, which --mca sets too, and the flag that each gives a value to.
@@ -47,23 +46,31 @@ _MCA_FLAGS = {
 }
 
 
-def parse(argv: Sequence[str], environ: Mapping[str, str] | None = None) -> Invocation:
+def _print(text: str) -> None:
+    print(text, end="")
+
+
+def parse(
+    argv: Sequence[str],
+    environ: Mapping[str, str] | None = None,
+    write: Callable[[str], None] = _print,
+) -> Invocation:
     """What the words after `pyrun` ask for. `environ` is by default what this process was given.
 
-    Raises UsageError, or SystemExit after printing help, the version or completions.
+    Raises UsageError, or SystemExit after completions, or after giving `write` the help or version.
     """
     if environ is None:
         environ = initial_environment()
     if instruction := environ.get(COMPLETE_VARIABLE):
         from pyrun.launcher.options.help import FlagCommand
 
-        raise SystemExit(FlagCommand(FLAGS).complete(COMPLETE_VARIABLE, instruction))
+        raise SystemExit(FlagCommand(FLAGS, write).complete(COMPLETE_VARIABLE, instruction))
     reader = OptionReader(FLAGS)
     reader.read(argv)
     if reader.options.get("help") or reader.options.get("version"):
         from pyrun.launcher.options.help import FlagCommand
 
-        FlagCommand(FLAGS).main(argv, "pyrun", max_content_width=100)
+        FlagCommand(FLAGS, write).main(argv, "pyrun", max_content_width=100)
 
     _read_programs(reader)
     _read_output_words(reader)

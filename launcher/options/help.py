@@ -3,12 +3,12 @@
 `python -m pyrun.launcher.options.help > docs/options.md` writes the reference.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import click
 from click.shell_completion import CompletionItem, shell_complete
 
-from pyrun.launcher.display.messages import STDOUT, write_stream
+from pyrun.launcher.options.all_flags import FLAGS
 from pyrun.launcher.options.flags import TOPICS, Flag
 from pyrun.launcher.options.reader import MissingValue, OptionReader
 from pyrun.protocol import local
@@ -49,9 +49,10 @@ _COMPLETION = 'eval "$(_PYRUN_COMPLETE=bash_source pyrun)"'
 class FlagCommand(click.Command):
     """`pyrun` as a click command. Its context's `obj` is the `OptionReader` of its words."""
 
-    def __init__(self, flags: Sequence[Flag]) -> None:
+    def __init__(self, flags: Sequence[Flag], write: Callable[[str], None]) -> None:
         super().__init__("pyrun", add_help_option=False)
         self._flags = flags
+        self._write = write
 
     def complete(self, variable: str, instruction: str) -> int:
         return shell_complete(self, {}, "pyrun", variable, instruction)
@@ -65,7 +66,7 @@ class FlagCommand(click.Command):
         return []
 
     def invoke(self, ctx: click.Context) -> None:
-        write_stream(STDOUT, (ctx.get_help() if ctx.obj.options.get("help") else VERSION) + "\n")
+        self._write((ctx.get_help() if ctx.obj.options.get("help") else VERSION) + "\n")
 
     def get_help(self, ctx: click.Context) -> str:
         return super().get_help(ctx).replace(_UNBREAKABLE, "-")
@@ -182,6 +183,4 @@ def markdown_table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> list[
 
 
 if __name__ == "__main__":
-    from pyrun.launcher.options.command_line import FLAGS
-
     print(reference(FLAGS), end="")

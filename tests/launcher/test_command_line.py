@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pyrun.client.settings import MAX_NUMBER
-from pyrun.launcher.options.command_line import FLAGS, parse
+from pyrun.launcher.options.all_flags import FLAGS
+from pyrun.launcher.options.command_line import parse
 from pyrun.protocol.errors import PyrunError, UsageError
 from pyrun.protocol.job import STDIN_ALL, STDIN_NONE
 from pyrun.protocol.settings import UniverseSettings

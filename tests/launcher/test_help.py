@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pyrun.launcher.options.command_line import FLAGS, parse
+from pyrun.launcher.options.all_flags import FLAGS
+from pyrun.launcher.options.command_line import parse
 from pyrun.launcher.options.flags import TOPICS
 from pyrun.launcher.options.foreign_flags import REMEDIES
 from pyrun.launcher.options.help import reference
