@@ -1,5 +1,6 @@
-"""Reading the small text files that say where ranks go, as people save them."""
+"""Reading the files that users name, and the text that says where ranks go, as people save it."""
 
+import os
 from collections.abc import Iterator
 
 from pyrun.protocol.errors import LimitError, UsageError
@@ -8,20 +9,27 @@ from pyrun.protocol.hostlist import excerpt
 MAX_BYTES = 64 << 20
 
 
-def read_text(path: str, kind: str) -> str:
-    """`kind` is what messages call the file, such as "host file"."""
+def read_file(path: str, kind: str, limit: int = MAX_BYTES) -> bytes:
+    """The bytes of a file that the user named. `kind` is what to call it, such as "host file"."""
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            too_large = os.fstat(file.fileno()).st_size > limit
+            data = b"" if too_large else file.read(limit + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UsageError(
             f"The {kind} {path!r} cannot be read: {cause}.", "Check its name."
         ) from None
-    if len(data) > MAX_BYTES:
+    if too_large or len(data) > limit:
         raise LimitError(
-            f"The {kind} {path!r} is larger than {MAX_BYTES >> 20} MB.", "Check its name."
+            f"The {kind} {path!r} is larger than {limit >> 20} MiB.",
+            "Check its name. Large data needs a shared file system.",
         )
+    return data
+
+
+def read_text(path: str, kind: str) -> str:
+    data = read_file(path, kind)
     # A comment in some other encoding does no harm; anywhere else, the parsers refuse the mark.
     text = data.decode("utf-8-sig", "replace")
     if "\0" in text:

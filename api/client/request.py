@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pyrun.mappers.request import with_gpu_lists
+from pyrun.mappers.textfile import read_file
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.job import App, JobSpec, ShippedFile, portable
 from pyrun.protocol.placement import Placement
@@ -134,23 +135,6 @@ def build_job(
         ship=_shipped_files(ship),
         **fields,
     )
-
-
-def read_file(path: str, what: str, limit: int) -> bytes:
-    """The bytes of a file that the user named; `what` is what to call it in a refusal."""
-    try:
-        with open(path, "rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > limit
-            data = b"" if too_large else file.read(limit + 1)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UsageError(f"Cannot read the {what} {path}: {cause}.", "Check the path.") from None
-    if too_large or len(data) > limit:
-        raise LimitError(
-            f"The {what} {path} is larger than {limit >> 20} MiB.",
-            "Check that it is the right file; large ones need a shared file system.",
-        )
-    return data
 
 
 def _shipped_files(paths: Iterable[str]) -> list[ShippedFile]:

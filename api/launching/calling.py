@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from pyrun.client.request import read_file
 from pyrun.launching.results import JobError, Result
 from pyrun.launching.submission import Submission
+from pyrun.mappers.textfile import read_file
 from pyrun.protocol import client
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.job import JobSpec, ShippedFile, portable

@@ -9,8 +9,8 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from pyrun.client.request import read_file
 from pyrun.launcher.options.reader import OptionReader, Section
+from pyrun.mappers.textfile import read_file
 from pyrun.protocol.errors import UsageError
 
 MAX_APP_FILE = 1 << 20
