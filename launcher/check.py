@@ -4,7 +4,7 @@ import os
 from typing import cast
 
 from pyrun.client.heads import ask
-from pyrun.launcher.display.check_verdicts import judge
+from pyrun.launcher.display.check_verdicts import verdicts
 from pyrun.launcher.display.messages import STDERR, STDOUT, say, write_stream, write_text
 from pyrun.launcher.display.page import Page
 from pyrun.launcher.invocation import Invocation
@@ -24,7 +24,7 @@ def check(invocation: Invocation, head: Channel) -> int:
     if not invocation.universe:
         _until_ready(head)
     found = cast(Findings, ask(head, Check(invocation.spec)))
-    rows = judge(found)
+    rows = verdicts(found)
     if invocation.display.json:
         _print_json(rows)
     else:

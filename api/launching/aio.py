@@ -1,4 +1,4 @@
-"""The asyncio forms of launching.py. Cancelling a wait ends its job, before the wait is over."""
+"""The asyncio forms of blocking.py. Cancelling a wait ends its job, before the wait is over."""
 
 import asyncio
 import concurrent.futures

@@ -1,6 +1,6 @@
 """All of launching from Python that needs no waiting, and so serves both its forms.
 
-launching.py waits by blocking, and aio_launching.py in an event loop.
+blocking.py waits by blocking, and aio.py in an event loop.
 """
 
 import os

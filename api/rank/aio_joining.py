@@ -5,7 +5,7 @@ import socket
 from collections.abc import Mapping
 
 from pyrun.protocol.link import StreamLink, attach
-from pyrun.rank.aio_link import AsyncLine
+from pyrun.rank.aio_link import AsyncRpc
 from pyrun.rank.joining import DAEMON, caller, connect, identity, is_alone
 from pyrun.rank.me import AsyncRank
 
@@ -22,10 +22,10 @@ async def init() -> AsyncRank:
     loop = asyncio.get_running_loop()
     if loop not in _ranks:
         environ = identity()
-        line = AsyncLine(lambda: _link(environ), *caller(environ))
+        rpc = AsyncRpc(lambda: _link(environ), *caller(environ))
         if not is_alone(environ):
-            await line.connect()
-        _ranks.setdefault(loop, AsyncRank(line, environ))
+            await rpc.connect()
+        _ranks.setdefault(loop, AsyncRank(rpc, environ))
     return _ranks[loop]
 
 

@@ -1,4 +1,4 @@
-"""The line for asyncio programs. See api/rank/link.py."""
+"""Remote calls for asyncio programs. See api/rank/link.py."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -7,10 +7,10 @@ from pyrun.protocol.calls import Refusal, Reply
 from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.link import StreamLink
 from pyrun.protocol.record import Record
-from pyrun.rank.link import Line, Pending
+from pyrun.rank.link import Pending, Rpc
 
 
-class AsyncLine(Line):
+class AsyncRpc(Rpc):
     """It belongs to the event loop of its first call, and closes with that loop."""
 
     def __init__(

@@ -10,7 +10,7 @@ from pyrun.protocol import local
 from pyrun.protocol.admission import Password
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.errors import DisconnectedError, UsageError
-from pyrun.rank.link import BlockingLine
+from pyrun.rank.link import BlockingRpc
 from pyrun.rank.me import Rank
 
 DAEMON = "the node daemon"
@@ -44,10 +44,10 @@ def init() -> Rank:
     with _joining:
         if _me is None:
             environ = identity()
-            line = BlockingLine(lambda: _channel(environ), *caller(environ))
+            rpc = BlockingRpc(lambda: _channel(environ), *caller(environ))
             if not is_alone(environ):
-                line.connect()
-            _me = Rank(line, environ)
+                rpc.connect()
+            _me = Rank(rpc, environ)
         return _me
 
 

@@ -1,7 +1,7 @@
-"""Lines: calls to a daemon, for code that is written once and used with and without asyncio.
+"""Remote calls to a daemon, for code that is written once and used with and without asyncio.
 
-Such code is a class of coroutines that await nothing but a `Line`. On a `BlockingLine` they never
-suspend, so `blocking` makes plain methods of them, with no event loop. See also aio_line.py.
+Such code is a class of coroutines that await nothing but an `Rpc`. On a `BlockingRpc` they never
+suspend, so `blocking` makes plain methods of them, with no event loop. See also aio_link.py.
 """
 
 import _thread
@@ -34,7 +34,7 @@ class Pending:
         self.wake: Callable[[], object] | None = None  # Set while somebody waits.
 
 
-class Line:
+class Rpc:
     """Calls on behalf of a rank, or with no job and rank, of a client of the head."""
 
     def __init__(self, job: int | None, rank: int | None) -> None:
@@ -66,7 +66,7 @@ class Line:
         raise NotImplementedError
 
     def tell(self, request: Record) -> None:
-        """Sends a request that has no reply. It follows up on a call, so the line is connected."""
+        """Sends a request that has no reply. It follows up on a call, so there is a connection."""
         self._send_quietly(Call(0, request, self.job, self.rank))
 
     def cancel(self, pending: Pending) -> None:
@@ -99,7 +99,7 @@ class Line:
                 wake()
 
 
-class BlockingLine(Line):
+class BlockingRpc(Rpc):
     """Threads may share it: one of those that wait reads for all. A forked child connects anew."""
 
     def __init__(
@@ -131,7 +131,7 @@ class BlockingLine(Line):
         if self._channel and self._pid == os.getpid():
             self._channel.close()
 
-    def __del__(self) -> None:  # A rank's line is never closed, and that is no cause for a warning.
+    def __del__(self) -> None:  # A rank never closes it, and that is no cause for a warning.
         if self._channel:
             self._channel.connection.close()
 
@@ -206,7 +206,7 @@ def seconds(timeout: float | None) -> float | None:
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine that awaits only a BlockingLine."""
+    """Runs a coroutine that awaits only a BlockingRpc."""
     try:
         coroutine.send(None)
     except StopIteration as done:

@@ -12,7 +12,7 @@ from pyrun.protocol import values as codec
 from pyrun.protocol.errors import LimitError, PyrunError, UsageError, WaitTimeoutError
 from pyrun.protocol.local import RANK_SOCKET_VARIABLE
 from pyrun.protocol.record import Record
-from pyrun.rank.link import Blocking, BlockingLine, Line, Pending, blocking, seconds, value_of
+from pyrun.rank.link import Blocking, BlockingRpc, Pending, Rpc, blocking, seconds, value_of
 from pyrun.rank.names import AsyncNames
 
 if TYPE_CHECKING:
@@ -67,8 +67,8 @@ class Identity:
 class AsyncRank(Identity, AsyncNames):
     """What `await pyrun.aio.init()` returns. docs/rank-api.md has the rules."""
 
-    def __init__(self, line: Line, environ: Mapping[str, str]) -> None:
-        super().__init__(line)
+    def __init__(self, rpc: Rpc, environ: Mapping[str, str]) -> None:
+        super().__init__(rpc)
         self._identify(environ)
         self._launched = RANK_SOCKET_VARIABLE in environ
         self._attributes: requests.Attributes | None = None
@@ -80,7 +80,7 @@ class AsyncRank(Identity, AsyncNames):
     def registry(self) -> "AsyncRegistry":
         from pyrun.rank.registry import AsyncRegistry
 
-        return AsyncRegistry(self._line)
+        return AsyncRegistry(self._rpc)
 
     async def peer(self, rank: int) -> Peer:
         """Where a rank of this job runs."""
@@ -99,7 +99,7 @@ class AsyncRank(Identity, AsyncNames):
     async def topology(self) -> "Topology":
         """This node's hardware."""
         if self._topology is None:
-            self._topology = await self._line.ask(requests.GetTopology())
+            self._topology = await self._rpc.ask(requests.GetTopology())
         return self._topology
 
     async def locality(self, rank: int) -> str:
@@ -115,12 +115,12 @@ class AsyncRank(Identity, AsyncNames):
 
     async def put(self, key: str, value: Any) -> None:
         """Offers a value to the other ranks, who are sure to see it after the next fence."""
-        await self._line.ask(requests.Put(text("key", key), _packed(value)))
+        await self._rpc.ask(requests.Put(text("key", key), _packed(value)))
 
     async def get(self, rank: int, key: str, *, timeout: float | None = 0) -> Any:
         """What a rank has put. Waits up to `timeout` for it to do so."""
         request = requests.Get(self._peer(rank), text("key", key), seconds(timeout))
-        return codec.unpack((await self._line.ask(request)).data)
+        return codec.unpack((await self._rpc.ask(request)).data)
 
     async def fence(self, *, collect: bool = True, timeout: float | None = None) -> None:
         """A barrier for what was put. Without `collect`, values travel only when asked for."""
@@ -137,7 +137,7 @@ class AsyncRank(Identity, AsyncNames):
 
     async def send(self, rank: int, value: Any, *, tag: int = 0) -> None:
         """Returns once the message waits on the receiver's node."""
-        await self._line.ask(requests.Send(self._peer(rank), integer("tag", tag), _packed(value)))
+        await self._rpc.ask(requests.Send(self._peer(rank), integer("tag", tag), _packed(value)))
 
     async def recv(
         self, source: int | None = None, *, tag: int | None = None, timeout: float | None = None
@@ -148,12 +148,12 @@ class AsyncRank(Identity, AsyncNames):
             None if tag is None else integer("tag", tag),
             seconds(timeout),
         )
-        pending = await self._line.start(request)
+        pending = await self._rpc.start(request)
         try:
-            letter: requests.Letter = value_of(await self._line.reply(pending, None))
-            self._line.tell(requests.Taken(letter.serial))
+            letter: requests.Letter = value_of(await self._rpc.reply(pending, None))
+            self._rpc.tell(requests.Taken(letter.serial))
         finally:
-            self._line.cancel(pending)
+            self._rpc.cancel(pending)
         return Message(letter.source, letter.tag, codec.unpack(letter.data))
 
     async def spawn(
@@ -168,7 +168,7 @@ class AsyncRank(Identity, AsyncNames):
         """Starts a job in this universe, and returns when its ranks have started."""
         from pyrun.rank.spawn import spawn_request
 
-        spawned = await self._line.ask(spawn_request(argv, np, hosts, env or {}, cwd))
+        spawned = await self._rpc.ask(spawn_request(argv, np, hosts, env or {}, cwd))
         return Child(spawned.job, spawned.map.size, _segment_of(spawned.job))
 
     async def abort(self, status: int = 1, message: str = "") -> NoReturn:
@@ -187,7 +187,7 @@ class AsyncRank(Identity, AsyncNames):
 
     async def _tell_of_abort(self, request: requests.Abort) -> bool:
         try:
-            await self._line.ask(request)
+            await self._rpc.ask(request)
         except PyrunError:
             return False
         return True
@@ -200,7 +200,7 @@ class AsyncRank(Identity, AsyncNames):
 
     async def _fetch_attributes(self) -> requests.Attributes:
         if self._attributes is None:
-            self._attributes = await self._line.ask(requests.GetAttributes())
+            self._attributes = await self._rpc.ask(requests.GetAttributes())
         return self._attributes
 
     async def _meet(self, request: requests.Meet, timeout: float | None) -> Any:
@@ -214,8 +214,8 @@ class AsyncRank(Identity, AsyncNames):
         self._in_meeting = True
         try:
             if self._meeting is None:
-                self._meeting = operation, await self._line.start(request)
-            reply = await self._line.reply(self._meeting[1], timeout)
+                self._meeting = operation, await self._rpc.start(request)
+            reply = await self._rpc.reply(self._meeting[1], timeout)
         finally:
             self._in_meeting = False
         if reply is None:
@@ -230,16 +230,16 @@ class AsyncRank(Identity, AsyncNames):
 class Rank(Identity, Blocking[AsyncRank]):
     """What `pyrun.init()` returns. docs/rank-api.md has the rules."""
 
-    def __init__(self, line: BlockingLine, environ: Mapping[str, str]) -> None:
-        super().__init__(AsyncRank(line, environ))
+    def __init__(self, rpc: BlockingRpc, environ: Mapping[str, str]) -> None:
+        super().__init__(AsyncRank(rpc, environ))
         self._identify(environ)
-        self._line = line
+        self._rpc = rpc
 
     @cached_property
     def registry(self) -> "Registry":
         from pyrun.rank.registry import Registry
 
-        return Registry(self._line)
+        return Registry(self._rpc)
 
     peer = blocking(AsyncRank.peer)
     local_peers = blocking(AsyncRank.local_peers)

@@ -16,14 +16,14 @@ from pyrun.protocol.names import (
     check_size,
 )
 from pyrun.protocol.text import decode, encode
-from pyrun.rank.link import Blocking, BlockingLine, Line, blocking, seconds
+from pyrun.rank.link import Blocking, BlockingRpc, Rpc, blocking, seconds
 
 Scope = Literal["local", "global"]
 
 
 class AsyncNames:
-    def __init__(self, line: Line) -> None:
-        self._line = line
+    def __init__(self, rpc: Rpc) -> None:
+        self._rpc = rpc
 
     async def publish(
         self,
@@ -48,27 +48,27 @@ class AsyncNames:
             bool(once),
         )
         check_size(request)
-        await self._line.ask(request)
+        await self._rpc.ask(request)
 
     async def lookup(
         self, name: str, *, timeout: float | None = 0, scope: Scope | Iterable[Scope] | None = None
     ) -> Any:
         """A name's value, from the first scope that has it. Waits up to `timeout` for it."""
         request = Lookup(text("name", name), _scopes(scope), seconds(timeout))
-        return value_in(await self._line.ask(request))
+        return value_in(await self._rpc.ask(request))
 
     async def unpublish(self, name: str, *, scope: Scope | Iterable[Scope] | None = None) -> None:
         """Takes a name of ours away, from the first scope that has it."""
-        await self._line.ask(Unpublish(text("name", name), _scopes(scope)))
+        await self._rpc.ask(Unpublish(text("name", name), _scopes(scope)))
 
     async def names(self) -> list[Published]:
         """All that this universe's head holds, without taking any away. See `value_in`."""
-        return list((await self._line.ask(ListNames())).names)
+        return list((await self._rpc.ask(ListNames())).names)
 
 
 class Names(Blocking[AsyncNames]):
-    def __init__(self, line: BlockingLine) -> None:
-        super().__init__(AsyncNames(line))
+    def __init__(self, rpc: BlockingRpc) -> None:
+        super().__init__(AsyncNames(rpc))
 
     publish = blocking(AsyncNames.publish)
     lookup = blocking(AsyncNames.lookup)

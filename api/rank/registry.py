@@ -1,4 +1,4 @@
-"""The registry for programs, be they ranks or clients of a head: all that it needs is a line."""
+"""The registry for programs, be they ranks or clients of a head: all that it needs is an Rpc."""
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import wraps
@@ -21,7 +21,7 @@ from pyrun.protocol.registry import (
     WatchTrigger,
 )
 from pyrun.rank.compound import Compound, Entry, Narrowing, Query, Words, words
-from pyrun.rank.link import Blocking, BlockingLine, Line, P, T, blocking, finish, seconds
+from pyrun.rank.link import Blocking, BlockingRpc, P, Rpc, T, blocking, finish, seconds
 from pyrun.rank.subscription import AsyncSubscription, Event, Firing, Subscription, event, firing
 
 
@@ -37,14 +37,14 @@ class Dump(NamedTuple):
 class AsyncRegistry:
     """Entries in named segments, held by the head. docs/registry.md has the rules."""
 
-    def __init__(self, line: Line) -> None:
-        self._line = line
+    def __init__(self, rpc: Rpc) -> None:
+        self._rpc = rpc
 
     async def execute(self, compound: Compound) -> list[Any]:
         """Carries out all of a compound's commands or none, and returns their results."""
         if not isinstance(compound, Compound):
             raise UsageError(f"Only a pyrun.Compound can be executed, not {compound!r:.80}.")
-        return compound._results(await self._line.ask(compound._request()))
+        return compound._results(await self._rpc.ask(compound._request()))
 
     async def _one(self, compound: Compound) -> Any:
         return (await self.execute(compound))[0]
@@ -132,7 +132,7 @@ class AsyncRegistry:
         query = Query(tokens, any_of=any_of, none_of=none_of, keys=keys)
         wanted = [one_of("kind of event", kind, get_args(EventKind)) for kind in words(kinds)]
         request = Subscribe(text("segment", segment), _checked(query), wanted, bool(existing))
-        return await AsyncSubscription._open(self._line, request, f"the segment {segment!r}", event)
+        return await AsyncSubscription._open(self._rpc, request, f"the segment {segment!r}", event)
 
     async def add_trigger(
         self,
@@ -152,11 +152,11 @@ class AsyncRegistry:
             bool(once),
             one_of("lifetime", lifetime, get_args(Lifetime)),
         )
-        await self._line.ask(request)
+        await self._rpc.ask(request)
 
     async def cancel_trigger(self, segment: str, name: str) -> None:
         """Frees the name. Those who wait for the trigger get NotFoundError."""
-        await self._line.ask(CancelTrigger(text("segment", segment), text("trigger's name", name)))
+        await self._rpc.ask(CancelTrigger(text("segment", segment), text("trigger's name", name)))
 
     async def watch_trigger(
         self, segment: str, name: str, *, attach: Query | Iterable[Query] = ()
@@ -165,7 +165,7 @@ class AsyncRegistry:
         attached = [attach] if isinstance(attach, Query) else several("queries to attach", attach)
         queries = list(map(_checked, attached))
         request = WatchTrigger(text("segment", segment), text("trigger's name", name), queries)
-        return await AsyncSubscription._open(self._line, request, f"the trigger {name!r}", firing)
+        return await AsyncSubscription._open(self._rpc, request, f"the trigger {name!r}", firing)
 
     async def wait_trigger(
         self,
@@ -183,7 +183,7 @@ class AsyncRegistry:
     async def dump(self, segment: str | None = None, *, entries: bool = True) -> Dump:
         """Sizes, triggers, subscriptions and entries: of one segment, or of all."""
         only = None if segment is None else text("segment", segment)
-        state: Description = await self._line.ask(Describe(only))
+        state: Description = await self._rpc.ask(Describe(only))
         contents = {size.name: await self._all_of(size.name) for size in state.segments if entries}
         return Dump(
             state.size, state.limit, state.segments, state.triggers, state.subscriptions, contents
@@ -232,8 +232,8 @@ def _subscribing(
 class Registry(Blocking[AsyncRegistry]):
     """Entries in named segments, held by the head. docs/registry.md has the rules."""
 
-    def __init__(self, line: BlockingLine) -> None:
-        super().__init__(AsyncRegistry(line))
+    def __init__(self, rpc: BlockingRpc) -> None:
+        super().__init__(AsyncRegistry(rpc))
 
     execute = blocking(AsyncRegistry.execute)
     put = blocking(AsyncRegistry.put)

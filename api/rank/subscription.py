@@ -11,7 +11,7 @@ from pyrun.protocol.errors import NotFoundError, PyrunError, WaitTimeoutError
 from pyrun.protocol.record import Record
 from pyrun.protocol.registry import WINDOW, Acknowledge, EventKind, Notices
 from pyrun.rank.compound import Entry, entries, unpacked
-from pyrun.rank.link import Blocking, Line, Pending, finish, seconds, value_of
+from pyrun.rank.link import Blocking, Pending, Rpc, finish, seconds, value_of
 
 T = TypeVar("T")
 
@@ -46,9 +46,9 @@ class AsyncSubscription(Generic[T]):
     """Iterate over it, or call `receive`. Leaving a `with` block cancels it."""
 
     def __init__(
-        self, line: Line, pending: Pending, subject: str, decode: Callable[[list[Any]], T]
+        self, rpc: Rpc, pending: Pending, subject: str, decode: Callable[[list[Any]], T]
     ) -> None:
-        self._line = line
+        self._rpc = rpc
         self._pending = pending
         self._subject = subject
         self._decode = decode
@@ -59,11 +59,11 @@ class AsyncSubscription(Generic[T]):
 
     @classmethod
     async def _open(
-        cls, line: Line, request: Record, subject: str, decode: Callable[[list[Any]], T]
+        cls, rpc: Rpc, request: Record, subject: str, decode: Callable[[list[Any]], T]
     ) -> Self:
-        subscription = cls(line, await line.start(request), subject, decode)
+        subscription = cls(rpc, await rpc.start(request), subject, decode)
         try:
-            subscription._take_in(await line.reply(subscription._pending, None))
+            subscription._take_in(await rpc.reply(subscription._pending, None))
         except BaseException:
             subscription.cancel()
             raise
@@ -77,7 +77,7 @@ class AsyncSubscription(Generic[T]):
         return found
 
     def cancel(self) -> None:
-        self._line.cancel(self._pending)
+        self._rpc.cancel(self._pending)
         self._pending.replies.clear()
         self._notices.clear()
 
@@ -86,17 +86,17 @@ class AsyncSubscription(Generic[T]):
         while not self._notices:
             if self._error:
                 raise self._error
-            if not self._line.is_open(self._pending) and not self._pending.replies:
+            if not self._rpc.is_open(self._pending) and not self._pending.replies:
                 return None
             left = max(0.0, deadline - time.monotonic())
-            if reply := await self._line.reply(self._pending, min(left, _LOOK_UP)):
+            if reply := await self._rpc.reply(self._pending, min(left, _LOOK_UP)):
                 self._take_in(reply)
             elif not left:
                 raise WaitTimeoutError(f"Nothing came of {self._subject} within {timeout:g} s.")
         notice = self._notices.popleft()
         self._unacknowledged += len(notice)
         if self._unacknowledged >= WINDOW // 2:
-            self._line.tell(Acknowledge(self._id, self._unacknowledged))
+            self._rpc.tell(Acknowledge(self._id, self._unacknowledged))
             self._unacknowledged = 0
         return self._decode(codec.unpack(notice))
 

@@ -20,7 +20,7 @@ _DIFFERENCES: dict[Topic, tuple[Verdict, str, str]] = {
 }
 
 
-def judge(found: Findings) -> list[Finding]:
+def verdicts(found: Findings) -> list[Finding]:
     """By topic, and within one the worst last."""
     findings = found.findings
     reached = [host for each in findings if each.topic == "python" for host in each.hosts]
