@@ -24,7 +24,7 @@ from pyrun.protocol.errors import DisconnectedError, UsageError
 from pyrun.protocol.job import portable
 from pyrun.protocol.status import GetStatus
 from pyrun.rank.compound import Entry
-from pyrun.rank.link import BlockingLine
+from pyrun.rank.link import BlockingRpc
 from pyrun.rank.names import Names, value_in
 from pyrun.rank.registry import Dump, Registry
 
@@ -35,10 +35,10 @@ _keys_option = click.option(
 
 
 @contextmanager
-def _line(universe: str | None) -> Iterator[BlockingLine]:
+def _line(universe: str | None) -> Iterator[BlockingRpc]:
     with universes.connect(universe) as head:
         universes.ask(head, GetStatus())  # A line would wait for a head that hangs for ever.
-        yield BlockingLine(lambda: head)
+        yield BlockingRpc(lambda: head)
 
 
 def plain(value: Any) -> Any:
