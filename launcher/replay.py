@@ -7,8 +7,6 @@ temporary file without a name, which no kill can leave behind.
 import errno
 import os
 import stat
-import threading
-from collections.abc import Callable
 
 from pyrun.launcher.display.messages import write_all
 from pyrun.launcher.stdin import StdinPump
@@ -20,70 +18,39 @@ _REFUSAL = "The job cannot restart with its whole input"
 
 
 class Replay:
-    def __init__(self, send: Callable[[bytes], None]) -> None:
-        self._send = send
-        self._pump = StdinPump(self._arrived)
-        self._lock = threading.Lock()
+    def __init__(self, pump: StdinPump) -> None:
+        self._pump = pump
         found = os.fstat(0)
         # The files of /proc claim to be empty, and differ each time.
         self._past = _File() if stat.S_ISREG(found.st_mode) and found.st_size else _Copy()
-        self._taken = 0  # Bytes that any attempt has had,
-        self._position = 0  # and those that this one has.
-        self._next: bytes | None = None  # The piece after those taken. Empty is the end.
-        self._wanted = self._reading = False
+        self._taken = 0  # Bytes that any attempt has had.
         self._refusal: PyrunError | None = None
 
-    def want(self) -> None:
-        """Raises PyrunError if what an earlier attempt had cannot be read."""
-        with self._lock:
-            self._wanted = True
-            self._serve()
+    def piece_at(self, position: int) -> bytes | None:
+        """As `StdinPump.take`. Raises PyrunError if what an earlier attempt had cannot be read."""
+        if position < self._taken:
+            return self._again(position)
+        if piece := self._pump.take():
+            self._keep(piece)
+        return piece
 
-    def rewind(self) -> None:
+    def check(self) -> None:
         """An attempt has ended. Raises PyrunError if the next cannot have the same input."""
-        with self._lock:
-            self._position = 0
-            if self._wanted:
-                self._answer(b"")  # The head counts its answers, and drops this one.
-            if self._refusal:
-                raise self._refusal
-            if self._taken and isinstance(self._past, _File) and self._past.has_changed():
-                raise PyrunError(
-                    f"{_REFUSAL}: the file on stdin has changed since the job began.",
-                    "Give the job a copy that nothing writes to.",
-                )
+        if self._refusal:
+            raise self._refusal
+        if self._taken and isinstance(self._past, _File) and self._past.has_changed():
+            raise PyrunError(
+                f"{_REFUSAL}: the file on stdin has changed since the job began.",
+                "Give the job a copy that nothing writes to.",
+            )
 
-    def _arrived(self, data: bytes) -> None:
-        with self._lock:
-            self._next, self._reading = data, False
-            if self._wanted:
-                self._serve()
-
-    def _serve(self) -> None:
-        if self._position < self._taken:
-            self._answer(self._again())
-        elif (data := self._next) is not None:
-            if data:
-                self._next = None
-                self._keep(data)
-            self._answer(data)
-        elif not self._reading:
-            self._reading = True
-            self._pump.want()
-
-    def _answer(self, data: bytes) -> None:
-        self._wanted = False
-        self._position += len(data)
-        self._send(data)
-
-    def _again(self) -> bytes:
-        size, reason = min(STDIN_CHUNK, self._taken - self._position), "it has been cut short"
+    def _again(self, position: int) -> bytes:
+        size, reason = min(STDIN_CHUNK, self._taken - position), "it has been cut short"
         try:
-            if data := os.pread(self._past.descriptor, size, self._past.start + self._position):
+            if data := os.pread(self._past.descriptor, size, self._past.start + position):
                 return data
         except OSError as error:
             reason = str(error.strerror)
-        self._wanted = False
         raise PyrunError(f"{_REFUSAL}: stdin cannot be read again: {reason}.", "Run it anew.")
 
     def _keep(self, data: bytes) -> None:

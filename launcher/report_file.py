@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from pyrun.launcher.display.messages import show_error, write_all
-from pyrun.launcher.session import Session
+from pyrun.launcher.session import CommandSession
 from pyrun.protocol.errors import REFUSED, DisconnectedError, PyrunError
 from pyrun.protocol.outcome import Attempt, as_report
 from pyrun.protocol.report import Failure, FailureKind, JobResult
@@ -15,7 +15,7 @@ from pyrun.protocol.report import Failure, FailureKind, JobResult
 _OWN_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}  # Opened anew, a redirected one would be cut.
 
 
-def run_and_report(path: str, open_session: Callable[[], Session]) -> int:
+def run_and_report(path: str, open_session: Callable[[], CommandSession]) -> int:
     """The file is emptied first: a wrong path costs no run, and an old report misleads nobody."""
     try:
         # By its full name, for the job may remake our own directory.

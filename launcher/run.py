@@ -9,7 +9,7 @@ from pyrun.launcher.display.messages import STDOUT, show_error, write_stream
 from pyrun.launcher.forking import fork_head
 from pyrun.launcher.invocation import Invocation
 from pyrun.launcher.options.command_line import parse
-from pyrun.launcher.session import Session
+from pyrun.launcher.session import CommandSession
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.client import Create
 from pyrun.protocol.errors import REFUSED, PyrunError
@@ -52,12 +52,12 @@ def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
     return run_and_report(invocation.display.report, lambda: _open_session(invocation, own))
 
 
-def _open_session(invocation: Invocation, own: "OwnHead") -> Session:
+def _open_session(invocation: Invocation, own: "OwnHead") -> CommandSession:
     if invocation.universe:
         from pyrun.client.heads import connect
 
-        return Session(invocation, connect(invocation.universe))
-    return Session(invocation, own.create(invocation))
+        return CommandSession(invocation, connect(invocation.universe))
+    return CommandSession(invocation, own.create(invocation))
 
 
 def _check(invocation: Invocation, own: "OwnHead") -> int:

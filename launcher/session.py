@@ -2,52 +2,50 @@
 
 import os
 import signal
+import threading
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from pyrun.client.tracker import JobTracker
 from pyrun.launcher.display.messages import STDERR, WriteError, say, show_error, write_text
 from pyrun.launcher.display.output import Screen
 from pyrun.launcher.invocation import Invocation
-from pyrun.launcher.signals import SignalRelay
+from pyrun.launcher.signals import SignalForwarder
 from pyrun.launcher.stdin import StdinPump
 from pyrun.protocol import client
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.errors import REFUSED, DisconnectedError, PyrunError
 from pyrun.protocol.job import STDIN_NONE
-from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.notices import Notice
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, JobResult
-from pyrun.protocol.tree import CREDIT_STEP, OUTPUT_COST
 
 if TYPE_CHECKING:
     from pyrun.launcher.display.output_dir import Files
     from pyrun.launcher.replay import Replay
-    from pyrun.protocol.outcome import Attempt
 
 _TICKET = 1
 
 
-class Session:
+class CommandSession:
     def __init__(self, invocation: Invocation, channel: Channel) -> None:
         self._spec, self._display = invocation.spec, invocation.display
         self._channel = channel
-        self.attempts: list[Attempt] = []  # Those that have ended.
-        self._maps: dict[int, JobMap] = {}  # Of the present one.
+        self._tracker = JobTracker(_TICKET)
+        self._tracking = threading.Lock()  # The thread that reads stdin uses the tracker too.
+        self.attempts = self._tracker.attempts
         self._screen = Screen(self._display)
         if self._display.collate:
             from pyrun.launcher.display.collation import CollatingScreen
 
             self._screen = CollatingScreen(self._display)
         self._files = _files(self._display.output_dir) if self._display.output_dir else None
-        self._stdin = StdinPump(self._send_input)
+        self._stdin = StdinPump(self._track)
         replayed = self._spec.max_restarts and self._spec.stdin != STDIN_NONE
-        self._replay = _replay(self._send_input) if replayed else None
+        self._replay = _replay(self._stdin) if replayed else None
         self._lost_input: PyrunError | None = None
-        self._signals = SignalRelay(_TICKET, self._spec.grace, channel.send)
+        self._signals = SignalForwarder(_TICKET, self._spec.grace, channel.send)
         self._family: dict[int, int] = {}  # Its jobs, numbered from 1 as in Open MPI's tags.
-        self._owed: dict[int, int] = {}
         self._lost_output: WriteError | BrokenPipeError | None = None
         self._began = time.time()
         self._progress_shown = False
@@ -71,6 +69,7 @@ class Session:
                 raise DisconnectedError(
                     f"{error.message} It was killed or has crashed, which ends the job."
                 ) from None
+            self._track(message)
             self._signals.writing_since = time.monotonic()
             if isinstance(message, client.Finished):
                 return self._finish(message)
@@ -86,8 +85,27 @@ class Session:
         except DisconnectedError:
             pass  # The head's last words, if it had any, are still to be read.
 
-    def _send_input(self, data: bytes) -> None:
-        self._send(client.Input(_TICKET, data))
+    def _track(self, message: Record | None = None) -> None:
+        """Take in the head's message, if there is one, and send what the head is owed."""
+        with self._tracking:
+            self._tracker.feed(message)
+            try:
+                if self._replay and isinstance(message, client.Restarting):
+                    self._replay.check()
+                self._give_input()
+            except PyrunError as error:  # The attempt is killed, and never sees the input end.
+                self._lost_input = self._lost_input or error
+                self._send(client.Interrupt(_TICKET, int(signal.SIGKILL)))
+            for reply in self._tracker.take_replies():
+                self._send(reply)
+
+    def _give_input(self) -> None:
+        while self._tracker.wants_input and not self._lost_input:
+            position = self._tracker.input_position
+            piece = self._replay.piece_at(position) if self._replay else self._stdin.take()
+            if piece is None:
+                return
+            self._tracker.give_input(piece)
 
     def _show(self, message: Record | None) -> None:
         match message:
@@ -95,10 +113,6 @@ class Session:
                 self._print(message)
             case None:
                 self._flush()
-            case client.InputWanted() if self._replay:
-                self._with_replay(self._replay.want)
-            case client.InputWanted():
-                self._stdin.want()
             case client.Launched():
                 self._launched(message)
             case client.Mapped():
@@ -128,25 +142,13 @@ class Session:
             case client.Restarting(_, result):
                 from pyrun.launcher.display.failure_report import show_failure
 
-                if self._replay:
-                    self._with_replay(self._replay.rewind)
-                self._end_attempt(result)
+                self._show_notes(result)
                 self._make_room()
                 _show_stacks(result)
                 show_failure(result, self._spec.grace)
 
-    def _with_replay(self, step: Callable[[], None]) -> None:
-        """An attempt that cannot have all its input is killed, and never sees the input end."""
-        try:
-            if not self._lost_input:
-                step()
-        except PyrunError as error:
-            self._lost_input = error
-            self._send(client.Interrupt(_TICKET, int(signal.SIGKILL)))
-
     def _launched(self, launched: client.Launched) -> None:
         job, job_map = launched.job, launched.map
-        self._maps[job] = job_map
         number = self._family.setdefault(job, len(self._family) + 1)
         self._screen.begin(number, job_map)
         restart = f"Restart {len(self.attempts)} of {self._spec.max_restarts}" * bool(self.attempts)
@@ -172,9 +174,7 @@ class Session:
                 self._lost_output = self._lost_output or error
             files.tell_of_repairs(self._make_room)
 
-    def _end_attempt(self, result: JobResult) -> None:
-        self.attempts.append((result, self._maps))
-        self._maps = {}
+    def _show_notes(self, result: JobResult) -> None:
         self._flush()
         for note in result.notes:
             from pyrun.protocol.phrases import note_text
@@ -193,14 +193,10 @@ class Session:
         self._send(client.Interrupt(_TICKET, int(signal.SIGTERM)))
 
     def _print(self, printed: client.Printed) -> None:
-        job = printed.job
-        self._owed[job] = owed = self._owed.get(job, 0) + len(printed.data) + OUTPUT_COST
-        if owed >= CREDIT_STEP:
-            self._send(client.Written(_TICKET, job, self._owed.pop(job)))
         if not self._lost_output:
             if self._files:
-                self._files.write(printed, self._family[job])
-            self._screen.write(printed, self._family[job])
+                self._files.write(printed, self._family[printed.job])
+            self._screen.write(printed, self._family[printed.job])
 
     def _make_room(self) -> None:
         if self._progress_shown:
@@ -213,7 +209,8 @@ class Session:
         if error := self._lost_input:
             cause = Failure("refused", REFUSED, result.ended, result.job, detail=error.message)
             result = result.replace(status=REFUSED, failures=[cause.replace(remedy=error.remedy)])
-        self._end_attempt(result)
+        self.attempts[-1] = result, self.attempts[-1][1]
+        self._show_notes(result)
         self._close_files()
         if isinstance(self._lost_output, BrokenPipeError):
             return 128 + signal.SIGPIPE  # As with any program before `| head`.
@@ -240,10 +237,10 @@ def _files(folder: str) -> "Files":
     return Files(folder)
 
 
-def _replay(send: Callable[[bytes], None]) -> "Replay":
+def _replay(pump: StdinPump) -> "Replay":
     from pyrun.launcher.replay import Replay
 
-    return Replay(send)
+    return Replay(pump)
 
 
 def _show_stacks(result: JobResult) -> None:

@@ -18,7 +18,7 @@ _ECHO = 1.0  # Seconds within which a wrapper such as `timeout` repeats a SIGINT
 _STALL = 1.0  # Seconds in one write, after the grace period, that make us give up the output.
 
 
-class SignalRelay:
+class SignalForwarder:
     def __init__(self, ticket: int, grace: float, send: Callable[[Record], None]) -> None:
         self._ticket = ticket
         self._grace = grace

@@ -14,22 +14,31 @@ _BACKGROUND_POLL = 0.2  # Nothing tells a running process that `fg` has brought 
 
 
 class StdinPump:
-    def __init__(self, send: Callable[[bytes], None]) -> None:
-        self._send = send
+    def __init__(self, on_ready: Callable[[], None]) -> None:
+        self._on_ready = on_ready
         self._wanted = threading.Semaphore(0)
-        self._thread: threading.Thread | None = None
+        self._started = self._reading = False
+        self._next: bytes | None = None
 
-    def want(self) -> None:
-        self._wanted.release()
-        if not self._thread:
-            self._thread = threading.Thread(target=self._pump, name="stdin", daemon=True)
-            self._thread.start()
+    def take(self) -> bytes | None:
+        """The next piece, which is empty at the end. After None, `on_ready` says when to retry."""
+        if (piece := self._next) is not None:
+            if piece:
+                self._next, self._reading = None, False
+        elif not self._reading:
+            self._reading = True
+            self._wanted.release()
+            if not self._started:
+                threading.Thread(target=self._pump, name="stdin", daemon=True).start()
+                self._started = True
+        return piece
 
     def _pump(self) -> None:
         # With SIGTTIN blocked, reading the terminal from the background fails instead of stopping.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTIN})
         while self._wanted.acquire():
-            self._send(_read())
+            self._next = _read()
+            self._on_ready()
 
 
 def _read() -> bytes:

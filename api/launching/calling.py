@@ -68,7 +68,6 @@ class CallSubmission(Submission[list[T]]):
             super()._take(printed)
 
     def _restart(self) -> None:
-        super()._restart()
         self._returned.clear()
 
     def _value(self, result: Result[Any]) -> list[T]:

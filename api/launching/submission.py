@@ -9,15 +9,14 @@ from concurrent.futures import Future
 from typing import Any, Generic, TextIO, TypeVar
 
 from pyrun.client.arguments import integer
+from pyrun.client.tracker import JobTracker
 from pyrun.launching.results import Piece, Result, build_result
 from pyrun.protocol import client
 from pyrun.protocol.errors import DisconnectedError, UsageError
 from pyrun.protocol.job import JobSpec
-from pyrun.protocol.jobmap import JobMap
-from pyrun.protocol.outcome import Attempt
 from pyrun.protocol.phrases import note_text
 from pyrun.protocol.record import Record
-from pyrun.protocol.tree import CREDIT_STEP, OUTPUT_COST, STDERR, STDOUT
+from pyrun.protocol.tree import STDERR, STDOUT
 
 T = TypeVar("T")
 
@@ -65,13 +64,9 @@ class Submission(Generic[T]):
         self._input = _input_bytes(given.get("input", b""))
         if given.get("max_restarts") and not isinstance(self._input.obj, bytes):
             self._input = memoryview(bytes(self._input))  # The caller may change its buffer.
-        self._position = 0
         self._captured: list[Piece] | None = [] if given.get("capture_output") else None
         self._streams = {STDOUT: sys.stdout, STDERR: sys.stderr}
         self._decoders: dict[tuple[int, int, int], codecs.IncrementalDecoder] = {}
-        self._maps: dict[int, JobMap] = {}
-        self._earlier: list[Attempt] = []
-        self._owed: dict[int, int] = {}
         self._error: Exception | None = None
 
     def complete(self, spec: JobSpec) -> JobSpec:
@@ -85,6 +80,7 @@ class Submission(Generic[T]):
         return spec
 
     def attach(self, ticket: int, send: Callable[[Record], None]) -> None:
+        self._tracker = JobTracker(ticket)
         self.future._ticket, self.future._send = ticket, send
 
     def interrupt(self, number: int) -> None:
@@ -92,19 +88,19 @@ class Submission(Generic[T]):
 
     def receive(self, message: client.TicketMessage) -> None:
         """Any message but Finished."""
+        tracker = self._tracker
         try:
-            if isinstance(message, client.Printed):
-                self._printed(message)
+            tracker.feed(message)
+            while tracker.wants_input:
+                start = tracker.input_position
+                tracker.give_input(bytes(self._input[start : start + client.STDIN_CHUNK]))
+            for reply in tracker.take_replies():
+                self.future._tell(reply)
+            if isinstance(message, client.Printed) and not self._error:
+                self._take(message)
             elif isinstance(message, client.Launched):
-                self._maps[message.job] = message.map
                 self.future._launched = True
-            elif isinstance(message, client.InputWanted):
-                piece = self._input[self._position : self._position + client.STDIN_CHUNK]
-                self._position += len(piece)
-                self.future._tell(client.Input(message.ticket, bytes(piece)))
             elif isinstance(message, client.Restarting):
-                self._earlier.append((message.result, dict(self._maps)))
-                self._position = 0
                 self._restart()
         except Exception as error:  # Such as a closed sys.stdout: output would be lost.
             self._error = error
@@ -112,7 +108,8 @@ class Submission(Generic[T]):
 
     def finish(self, outcome: client.Finished | Exception) -> None:
         if isinstance(outcome, client.Finished):
-            for result in *(each for each, _ in self._earlier), outcome.result:
+            self._tracker.feed(outcome)
+            for result, _ in self._tracker.attempts:
                 for note in result.notes:
                     say(note_text(note))
         if not self.future.set_running_or_notify_cancel():
@@ -122,7 +119,7 @@ class Submission(Generic[T]):
                 raise outcome
             if error := self._error or (outcome.refusal and outcome.refusal.error()):
                 raise error
-            attempts = [*self._earlier, (outcome.result, self._maps)]
+            attempts = self._tracker.attempts
             value = self._value(build_result(self._args, attempts, self._captured, self._text))
         except BaseException as error:
             self.future.set_exception(error)
@@ -133,15 +130,7 @@ class Submission(Generic[T]):
         raise NotImplementedError
 
     def _restart(self) -> None:
-        self._maps.clear()
-
-    def _printed(self, printed: client.Printed) -> None:
-        job = printed.job
-        self._owed[job] = owed = self._owed.get(job, 0) + len(printed.data) + OUTPUT_COST
-        if owed >= CREDIT_STEP:
-            self.future._tell(client.Written(printed.ticket, job, self._owed.pop(job)))
-        if not self._error:
-            self._take(printed)
+        """Drop what holds for one attempt only."""
 
     def _take(self, printed: client.Printed) -> None:
         if self._captured is not None:

@@ -11,12 +11,13 @@ import threading
 
 from pyrun.client.heads import start_head
 from pyrun.client.request import build_app, build_job
+from pyrun.client.tracker import JobTracker
 from pyrun.mappers.mapping import simple_placement
 from pyrun.protocol import client
 from pyrun.protocol.errors import DisconnectedError
 from pyrun.protocol.local import RANK_SOCKET_VARIABLE
+from pyrun.protocol.record import Record
 from pyrun.protocol.settings import UniverseSettings
-from pyrun.protocol.tree import OUTPUT_COST
 
 _TICKET = 1
 _STAND_IN = ["/bin/sh", "-c", f'echo "${RANK_SOCKET_VARIABLE}"; read -r nothing; exit 0']
@@ -28,6 +29,8 @@ class _OwnUniverse:
             [build_app(_STAND_IN, os.environ)], simple_placement([1]), os.environ, stdin=0
         )
         self._pid = os.getpid()
+        self._tracker = JobTracker(_TICKET)
+        self._tracking = threading.Lock()
         self._channel, self._head = start_head()
         self._relay = threading.Thread(target=self._relay_output, name="pyrun-output", daemon=True)
         name = f"{self._pid}.{os.urandom(2).hex()}"
@@ -42,14 +45,23 @@ class _OwnUniverse:
         self._relay.start()
         atexit.register(self._finish)
 
+    def _receive(self) -> Record | None:
+        message = self._channel.receive()
+        with self._tracking:
+            self._tracker.feed(message)
+            self._send_replies()
+        return message
+
+    def _send_replies(self) -> None:
+        for reply in self._tracker.take_replies():
+            self._channel.send(reply)
+
     def _await_stand_in(self) -> str:
-        access, reading = "", False
-        while not (access and reading):
-            match self._channel.receive():
+        access = ""
+        while not (access and self._tracker.wants_input):
+            match self._receive():
                 case client.Printed(stream=1, data=data):
                     access = data.decode().strip()
-                case client.InputWanted():
-                    reading = True
                 case client.Ready(refusal) if refusal:
                     raise refusal.error()
                 case client.Finished(_, result):
@@ -60,11 +72,9 @@ class _OwnUniverse:
     def _relay_output(self) -> None:
         """That of spawned jobs, and why they failed."""
         try:
-            while not isinstance(message := self._channel.receive(), client.Finished):
+            while not isinstance(message := self._receive(), client.Finished):
                 if isinstance(message, client.Printed):
                     _write(message.stream, message.data)
-                    size = len(message.data) + OUTPUT_COST
-                    self._channel.send(client.Written(_TICKET, message.job, size))
         except DisconnectedError:
             return
         for cause in message.result.failures[:1]:
@@ -74,7 +84,9 @@ class _OwnUniverse:
     def _finish(self) -> None:
         if os.getpid() == self._pid:  # Not in a forked child.
             try:
-                self._channel.send(client.Input(_TICKET, b""))
+                with self._tracking:
+                    self._tracker.give_input(b"")  # Which ends the stand-in.
+                    self._send_replies()
                 self._relay.join()
             except DisconnectedError:
                 pass
