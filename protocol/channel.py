@@ -7,7 +7,7 @@ import time
 from collections import deque
 
 from pyrun.protocol import lingering
-from pyrun.protocol.errors import DisconnectedError
+from pyrun.protocol.errors import DisconnectedError, UsageError
 from pyrun.protocol.frames import FrameReader, encode
 from pyrun.protocol.hello import Hello, check_hello
 from pyrun.protocol.record import Record
@@ -22,6 +22,7 @@ class Channel:
     """
 
     def __init__(self, connection: _socket.socket, peer: str) -> None:
+        connection.setblocking(True)  # Whatever the program gave socket.setdefaulttimeout.
         self.connection = connection
         self.peer = peer  # As errors call it: "the head".
         self._reader = FrameReader()
@@ -29,16 +30,25 @@ class Channel:
         self._greeting = b"".join(encode(Hello()))
         self._greeted = False
         self._lingering = lingering.Lingering()
-        self._sending = _thread.allocate_lock()
+        self._sending = _thread.RLock()
+        self._in_send = False
 
     def send(self, *records: Record) -> None:
         data = b"".join([piece for record in records for piece in encode(record)])
         with self._sending:
+            if self._in_send:
+                raise UsageError(
+                    f"A signal handler called pyrun while a message to {self.peer} was half sent.",
+                    "Set a flag in the handler, and make the call outside it.",
+                )
             data, self._greeting = self._greeting + data, b""
             try:
+                self._in_send = True
                 self.connection.sendall(data, _socket.MSG_NOSIGNAL)
             except OSError:
                 raise self._lost() from None
+            finally:
+                self._in_send = False
 
     def receive(self, timeout: float | None = None) -> Record | None:
         """The next record, or None if `timeout` seconds pass first."""

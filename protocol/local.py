@@ -81,6 +81,7 @@ def connect(kind: str, name: str) -> _socket.socket | None:
     """A connection to our own user's socket of that name, or None if nobody listens there."""
     check_name(name)
     connection = _socket.socket(_socket.AF_UNIX)
+    connection.setblocking(True)  # With a default timeout, a full backlog would look like nobody.
     if connection.connect_ex("\0" + _prefix(kind) + name):
         connection.close()
         return None
