@@ -132,8 +132,10 @@ class Connection:
         elif isinstance(message, client.TicketMessage) and message.ticket in self._open:
             submission = self._open[message.ticket]
             if isinstance(message, client.Finished):
-                self._forget(message.ticket)
-                submission.finish(message)
+                try:
+                    submission.finish(message)
+                finally:
+                    self._forget(message.ticket)  # Only now, in case of a fork in between.
             else:
                 submission.receive(message)
 
@@ -164,6 +166,8 @@ def _disown() -> None:
         connection._channel.connection.close()
         connection.gone = Future()
         connection.gone.set_result(None)
+        for submission in connection._open.values():
+            submission.future._disown()
 
 
 os.register_at_fork(after_in_child=_disown)

@@ -4,6 +4,7 @@ import codecs
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Generic, TextIO, TypeVar
@@ -46,6 +47,20 @@ class Job(Future[T]):
     def send_signal(self, number: int) -> None:
         """Send a signal to the ranks, if they are running."""
         self._tell(client.Forward(self._ticket, integer("signal", number, 1, signal.NSIG - 1)))
+
+    def _disown(self) -> None:
+        """In a forked child, where no thread will ever end the job, or release its lock."""
+        self._condition = threading.Condition()
+        self._done_callbacks: list[Callable[[Future[T]], object]] = []
+        self._waiters = []
+        self._send = lambda _: None
+        if not self.done():
+            self.set_exception(
+                UsageError(
+                    "This job belongs to the process that this one was forked from.",
+                    "Wait for it there, or submit another by pyrun.connect(universe.name).",
+                )
+            )
 
     def _tell(self, message: Record) -> None:
         try:

@@ -32,7 +32,7 @@ _ALONE |= {"PYRUN_JOB": "1", "PYRUN_APPNUM": "0"}
 _CLEARED_BY_PYRUN = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 _me: Rank | None = None
-_joining = _thread.allocate_lock()
+_joining = _thread.RLock()  # A signal handler may call init() too.
 
 
 def init() -> Rank:

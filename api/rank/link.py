@@ -100,7 +100,11 @@ class Rpc:
 
 
 class BlockingRpc(Rpc):
-    """Threads may share it: one of those that wait reads for all. A forked child connects anew."""
+    """Threads may share it: one of those that wait reads for all. A forked child connects anew.
+
+    A signal handler may run while its own thread is halfway through a read or a write, which
+    cannot go on until the handler returns. So the handler's calls get a second connection.
+    """
 
     def __init__(
         self, connect: Callable[[], Channel], job: int | None = None, rank: int | None = None
@@ -115,6 +119,8 @@ class BlockingRpc(Rpc):
         self._connecting = _thread.allocate_lock()
         self._reading = _thread.allocate_lock()
         self._sleepers: set[Callable[[], None]] = set()
+        self._inside: set[int] = set()  # The threads that are starting a call, or waiting.
+        self._for_handlers: BlockingRpc | None = None
 
     def connect(self) -> None:
         """The first call does this by itself."""
@@ -135,13 +141,46 @@ class BlockingRpc(Rpc):
         if self._channel:
             self._channel.connection.close()
 
+    async def ask(self, request: Record) -> Any:
+        if self._is_interrupted() and self._channel:
+            if self._for_handlers is None:
+                self._for_handlers = BlockingRpc(self._make_channel, self.job, self.rank)
+            return await self._for_handlers.ask(request)
+        return await super().ask(request)
+
+    async def start(self, request: Record) -> Pending:
+        thread = self._check_thread()
+        try:
+            self._inside.add(thread)
+            return await super().start(request)
+        finally:
+            self._inside.discard(thread)
+
     async def reply(self, pending: Pending, timeout: float | None) -> Reply | None:
         deadline = None if timeout is None else time.monotonic() + timeout
-        while self.is_open(pending) and not pending.replies:
-            left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            if not self._read_or_sleep(pending, left):
-                break
+        thread = self._check_thread()
+        try:
+            self._inside.add(thread)
+            while self.is_open(pending) and not pending.replies:
+                left = None if deadline is None else max(0.0, deadline - time.monotonic())
+                if not self._read_or_sleep(pending, left):
+                    break
+        finally:
+            self._inside.discard(thread)
         return pending.replies.popleft() if pending.replies else None
+
+    def _is_interrupted(self) -> bool:
+        return _thread.get_ident() in self._inside and self._pid == os.getpid()
+
+    def _check_thread(self) -> int:
+        if self._pid != os.getpid():
+            self.connect()  # Or the child would read its parent's replies.
+        if self._is_interrupted():
+            raise UsageError(
+                "A signal handler cannot make this call while it interrupts another of pyrun's.",
+                "Set a flag in the handler, and make the call outside it.",
+            )
+        return _thread.get_ident()
 
     def _read_or_sleep(self, pending: Pending, timeout: float | None) -> bool:
         """Whether anything happened in time."""
