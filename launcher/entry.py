@@ -17,7 +17,10 @@ def pyrun() -> None:
     _fill_standard_descriptors()
     # A guess, for the command line is not parsed yet: a wrong one costs only time.
     joining = os.environ.get("PYRUN_UNIVERSE") or any(w.startswith(_JOINING) for w in sys.argv)
-    head = None if joining else fork_head()
+    try:
+        head = None if joining else fork_head()
+    except OSError:
+        head = None  # If one is needed after all, the next try says why there is none.
     from pyrun.launcher.run import main
 
     status = main(sys.argv[1:], head)

@@ -7,7 +7,12 @@ import os
 def fork_head() -> tuple[int, int]:
     """The pid and the socket of a new head, whose imports overlap with ours."""
     ours, theirs = (end.detach() for end in _socket.socketpair())
-    pid = os.fork()
+    try:
+        pid = os.fork()
+    except OSError:
+        os.close(ours)
+        os.close(theirs)
+        raise
     if not pid:
         from pyrun.orted.head.boot import become_head
 

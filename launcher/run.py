@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 
+from pyrun.client.children import cannot_start, reap_head
 from pyrun.launcher.display.messages import STDOUT, show_error, write_stream
 from pyrun.launcher.forking import fork_head
 from pyrun.launcher.invocation import Invocation
@@ -81,7 +82,10 @@ class OwnHead:
         from pyrun.mappers.mapping import universe_hosts
 
         hosts = universe_hosts(invocation.spec.placement)
-        self._forked = _, descriptor = self._forked or fork_head()
+        try:
+            self._forked = _, descriptor = self._forked or fork_head()
+        except OSError as error:
+            raise cannot_start("the head", error.strerror) from None
         self._channel = Channel(_socket.socket(fileno=descriptor), "the head")
         # Tools find it under our pid; the rest is for a twin in another pid namespace.
         name = f"{os.getpid()}.{os.urandom(2).hex()}"
@@ -100,7 +104,4 @@ class OwnHead:
             else:
                 os.close(descriptor)
                 os.kill(pid, signal.SIGKILL)  # It holds nothing yet, and is slow to notice.
-            try:
-                os.waitpid(pid, 0)
-            except ChildProcessError:
-                pass  # Our caller ignores SIGCHLD, so the kernel has reaped it.
+            reap_head(pid)

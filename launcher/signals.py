@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from pyrun.client.children import start_thread
 from pyrun.orted.inside.signals import FOR_RANKS
 from pyrun.protocol.client import Forward, Interrupt
 from pyrun.protocol.errors import DisconnectedError
@@ -36,7 +37,7 @@ class SignalForwarder:
 
     def start(self) -> None:
         """Once the job has been submitted. Signals that came before have been held."""
-        threading.Thread(target=self._relay, name="signals", daemon=True).start()
+        start_thread(self._relay, "signals")
 
     def _relay(self) -> None:
         while True:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from pyrun.client.children import start_thread
 from pyrun.protocol.client import STDIN_CHUNK
 
 _BACKGROUND_POLL = 0.2  # Nothing tells a running process that `fg` has brought it forward.
@@ -29,7 +30,7 @@ class StdinPump:
             self._reading = True
             self._wanted.release()
             if not self._started:
-                threading.Thread(target=self._pump, name="stdin", daemon=True).start()
+                start_thread(self._pump, "stdin")
                 self._started = True
         return piece
 

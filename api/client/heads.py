@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 
+from pyrun.client.children import cannot_start
 from pyrun.protocol import local
 from pyrun.protocol.admission import Challenge, Proof, Response
 from pyrun.protocol.calls import Call, Reply
@@ -67,16 +68,37 @@ def _authenticate(channel: Channel, universe: str, timeout: float) -> None:
 def start_head(stderr: int = 2) -> tuple[Channel, int]:
     """A new head, which waits for Create, and its pid. The caller reaps it, after closing."""
     ours, theirs = socket.socketpair()
-    with theirs, socket.socket(fileno=os.dup(theirs.fileno())) as other:
+    try:
+        with theirs:
+            return Channel(ours, "the head"), _spawn_head(theirs, stderr)
+    except OSError as error:
+        ours.close()
+        raise cannot_start("the head", error.strerror) from None
+
+
+def _spawn_head(theirs: socket.socket, stderr: int) -> int:
+    with socket.socket(fileno=os.dup(theirs.fileno())) as other:
         # Old C libraries leave a descriptor that is dup2'ed onto itself closed on exec.
         source = other if theirs.fileno() == _HEAD_FD else theirs
         actions = [(os.POSIX_SPAWN_DUP2, stderr, 2)] if stderr != 2 else []
         actions.append((os.POSIX_SPAWN_DUP2, source.fileno(), _HEAD_FD))
         # The head must find pyrun as we did, but none of the user's modules in our directory.
-        path = [entry for entry in sys.path if entry not in ("", os.getcwd())]
+        path = [entry for entry in search_path() if entry != _directory()]
         argv = [sys.executable, "-c", _BOOT, *path]
-        pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=actions)
-    return Channel(ours, "the head"), pid
+        return os.posix_spawn(argv[0], argv, os.environ, file_actions=actions)
+
+
+def search_path() -> list[str]:
+    """sys.path in full names. Entries that are relative to a deleted directory are left out."""
+    here = _directory()
+    return [os.path.abspath(entry) for entry in sys.path if here or os.path.isabs(entry)]
+
+
+def _directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
 
 
 def ask(channel: Channel, request: Record, timeout: float | None = None) -> Record | None:

@@ -155,7 +155,7 @@ def _shipped_files(paths: Iterable[str]) -> list[ShippedFile]:
                 "Put large files on a shared file system.",
             )
         mode = stat.S_IMODE(os.stat(path).st_mode) & 0o777
-        where = os.path.normpath(os.path.join(working_directory(os.environ), path))
+        where = os.path.normpath(absolute(path, os.environ))
         files[name] = ShippedFile(name, mode, data, portable(where))
     return list(files.values())
 

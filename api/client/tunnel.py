@@ -6,9 +6,9 @@ passes records to and from a plain socket.
 
 import asyncio
 import socket
-import threading
 from concurrent.futures import Future
 
+from pyrun.client.children import start_thread
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.contact import Contact, read_contact
 from pyrun.protocol.dial import dial
@@ -21,8 +21,7 @@ def open_tunnel(contact_file: str) -> Channel:
     contact = read_contact(contact_file)
     peer = f"the head of {contact.universe}"
     opened: Future[socket.socket] = Future()
-    relay = _relay(contact, peer, opened)
-    threading.Thread(target=asyncio.run, args=[relay], name="pyrun-tunnel", daemon=True).start()
+    start_thread(lambda: asyncio.run(_relay(contact, peer, opened)), "pyrun-tunnel")
     return Channel(opened.result(), peer)
 
 

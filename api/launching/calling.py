@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from pyrun.client.heads import search_path
 from pyrun.launching.results import JobError, Result
 from pyrun.launching.submission import Submission
 from pyrun.mappers.textfile import read_file
@@ -148,14 +149,13 @@ def _pickled_call(function: object, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def _surroundings() -> tuple[Any, ...]:
     """What a rank must know before it can unpickle the call."""
-    whole_path = [os.path.abspath(entry) for entry in sys.path]
     # A notebook's cells are in no file, and tracebacks would lack their lines.
     cached: dict[str, Any] = linecache.cache.copy()
     cells = {name: entry for name, entry in cached.items() if entry[1:2] == (None,)}
-    return sys.version_info[:2], sys.prefix, whole_path, _own_path(), cells
+    return sys.version_info[:2], sys.prefix, search_path(), _own_path(), cells
 
 
 def _own_path() -> list[str]:
     """The caller's search path, without what its installation put there."""
     installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
-    return [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(installed)]
+    return [entry for entry in search_path() if not entry.startswith(installed)]

@@ -12,6 +12,7 @@ import weakref
 from concurrent.futures import Future
 from typing import Any
 
+from pyrun.client.children import reap_head, start_thread
 from pyrun.client.heads import start_head
 from pyrun.launching.submission import Submission, say
 from pyrun.protocol import client
@@ -42,7 +43,11 @@ class Connection:
         self._closing = False
         self._lost: PyrunError | None = None
         _connections.add(self)
-        threading.Thread(target=self._serve, name="pyrun-client", daemon=True).start()
+        try:
+            start_thread(self._serve, "pyrun-client")
+        except PyrunError as error:
+            self._end(error)
+            raise
 
     @classmethod
     def to_new_head(cls, create: client.Create) -> "Connection":
@@ -145,10 +150,7 @@ class Connection:
             submissions, self._open = self._open, {}
         self._channel.close()
         if self._head:
-            try:
-                os.waitpid(self._head, 0)
-            except ChildProcessError:
-                pass  # The caller reaps all children, or has the kernel do so.
+            reap_head(self._head)
         if not self.ready.done():
             self.ready.set_exception(_copy(error))
         for submission in submissions.values():

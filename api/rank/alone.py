@@ -9,6 +9,7 @@ import atexit
 import os
 import threading
 
+from pyrun.client.children import reap_head, start_thread
 from pyrun.client.heads import start_head
 from pyrun.client.request import build_app, build_job
 from pyrun.client.tracker import JobTracker
@@ -32,17 +33,16 @@ class _OwnUniverse:
         self._tracker = JobTracker(_TICKET)
         self._tracking = threading.Lock()
         self._channel, self._head = start_head()
-        self._relay = threading.Thread(target=self._relay_output, name="pyrun-output", daemon=True)
         name = f"{self._pid}.{os.urandom(2).hex()}"
         try:
             self._channel.send(
                 client.Create(name, [], UniverseSettings()), client.Submit(_TICKET, spec)
             )
             self.rank_access = self._await_stand_in()
+            self._relay = start_thread(self._relay_output, "pyrun-output")
         except BaseException:
             self._dismiss()
             raise
-        self._relay.start()
         atexit.register(self._finish)
 
     def _receive(self) -> Record | None:
@@ -95,10 +95,7 @@ class _OwnUniverse:
 
     def _dismiss(self) -> None:
         self._channel.close()
-        try:
-            os.waitpid(self._head, 0)
-        except ChildProcessError:  # The program reaps all its children itself.
-            pass
+        reap_head(self._head)
 
 
 def _write(descriptor: int, data: bytes) -> None:

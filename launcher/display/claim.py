@@ -8,9 +8,10 @@ The file is one line: FORMAT, a random word, the machine, the pid and the proces
 
 import os
 import signal
-import threading
 import time
 from collections.abc import Callable
+
+from pyrun.client.children import start_thread
 
 FORMAT = "1"
 _BEAT = 1.0
@@ -75,7 +76,7 @@ def every_second(chore: Callable[[], None]) -> None:
     # The thread inherits the mask, and so never takes a signal that is meant for the job.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        threading.Thread(target=repeat, name="chore", daemon=True).start()
+        start_thread(repeat, "chore")
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

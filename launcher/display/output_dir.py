@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pyrun.launcher.display.claim import Claim, every_second
 from pyrun.launcher.display.messages import STREAM_NAMES, WriteError, say, write_all
 from pyrun.protocol.client import Printed
+from pyrun.protocol.errors import LimitError
 
 _OPEN_FILES = 256
 _EARLY_RANKS = 128  # The others get their files once the job has shown that it can start.
@@ -56,7 +57,11 @@ class Files:
             self._folder = self._top if self._claim.take() else ""
         except OSError as error:
             raise self._error(folder, error) from None
-        every_second(self._tend)
+        try:
+            every_second(self._tend)
+        except LimitError:
+            self._claim.release()
+            raise
 
     def begin(self, family_number: int, size: int, restart: str = "") -> None:
         """A job is launched. `restart` says which one this is, if any."""

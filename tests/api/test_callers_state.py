@@ -79,3 +79,32 @@ def test_a_forked_child_is_told_that_a_job_is_its_parents(pyrun):
     child, parent = pyrun.run(sys.executable, "-c", program).expect(0).stdout.splitlines()
     assert child.startswith("0 UsageError('This job belongs to the process")
     assert parent == "0"
+
+
+def test_launching_from_a_deleted_directory_needs_only_another_one(pyrun, tmp_path):
+    (tmp_path / "gone").mkdir()
+    program = """if True:
+        import os, pyrun
+        os.rmdir(os.getcwd())
+        print(pyrun.call(os.getcwd, np=1, cwd="/", ship="/etc/passwd"))
+        try:
+            pyrun.run(["true"], np=1)
+        except pyrun.UsageError as error:
+            print(error.message)
+    """
+    result = pyrun.run(sys.executable, "-c", program, cwd=tmp_path / "gone").expect(0)
+    assert result.lines == ["The current directory no longer exists.", "['/']"]
+
+
+def test_a_launch_that_gets_no_thread_says_so_and_leaves_nothing(pyrun):
+    program = """if True:
+        import os, pyrun, threading
+        threading.stack_size(1 << 60)
+        try:
+            pyrun.run(["true"], np=1)
+        except pyrun.LimitError as error:
+            print(error, open(f"/proc/self/task/{os.getpid()}/children").read() or "No child.")
+    """
+    said = pyrun.run(sys.executable, "-c", program).expect(0).stdout
+    assert "ulimit -u" in said
+    assert "No child." in said
