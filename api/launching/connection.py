@@ -38,8 +38,6 @@ class Connection:
         self._tickets = itertools.count(1)
         self._open: dict[int, Submission[Any]] = {}
         self._lock = threading.RLock()  # A finalizer may call `close` while its thread holds it.
-        self._requesting = threading.Lock()
-        self._model: JobSpec | None = None  # What the head remembers of our last Submit.
         self._closing = False
         self._lost: PyrunError | None = None
         _connections.add(self)
@@ -71,7 +69,7 @@ class Connection:
                 raise _copy(self._lost)
             self._open[ticket] = submission
         try:
-            self._send_request(ticket, spec)
+            self._send_quietly(client.Submit(ticket, spec))
         except Exception:  # It could not be encoded, so nothing was sent.
             self._forget(ticket)
             raise
@@ -100,9 +98,6 @@ class Connection:
             self._channel.connection.shutdown(socket.SHUT_RDWR)
         except OSError:
             pass
-
-    def _send_request(self, ticket: int, spec: JobSpec) -> None:
-        self._send_quietly(client.Submit(ticket, spec))
 
     def _send_quietly(self, message: Record) -> None:
         try:

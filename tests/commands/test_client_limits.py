@@ -7,9 +7,7 @@ import pytest
 from support.programs import REPORT_AND_WAIT
 
 # Root is exempt from `ulimit -u`, and other users' counts are unknown. So the refusals are made.
-NO_FORK = (
-    "def fork(): raise BlockingIOError(11, os.strerror(11))\nos.fork = fork"
-)
+NO_FORK = "def fork(): raise BlockingIOError(11, os.strerror(11))\nos.fork = fork"
 NO_THREAD = "import threading; threading.stack_size(1 << 60)"
 
 
