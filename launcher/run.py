@@ -11,6 +11,7 @@ from pyrun.launcher.forking import fork_head
 from pyrun.launcher.invocation import Invocation
 from pyrun.launcher.options.command_line import parse
 from pyrun.launcher.session import CommandSession
+from pyrun.launcher.watchdog import PATIENCE
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.client import Create
 from pyrun.protocol.errors import REFUSED, PyrunError
@@ -55,10 +56,11 @@ def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
 
 def _open_session(invocation: Invocation, own: "OwnHead") -> CommandSession:
     if invocation.universe:
-        from pyrun.client.heads import connect
+        from pyrun.client import heads
 
-        return CommandSession(invocation, connect(invocation.universe))
-    return CommandSession(invocation, own.create(invocation))
+        patience = min(heads.PATIENCE, (invocation.spec.timeout or heads.PATIENCE) + PATIENCE)
+        return CommandSession(invocation, heads.connect(invocation.universe, patience))
+    return own.open_session(invocation)
 
 
 def _check(invocation: Invocation, own: "OwnHead") -> int:
@@ -77,6 +79,13 @@ class OwnHead:
     def __init__(self, forked: tuple[int, int] | None) -> None:
         self._forked = forked
         self._channel: Channel | None = None
+        self._session: CommandSession | None = None
+
+    def open_session(self, invocation: Invocation) -> CommandSession:
+        channel = self.create(invocation)
+        assert self._forked
+        self._session = CommandSession(invocation, channel, head=self._forked[0])
+        return self._session
 
     def create(self, invocation: Invocation) -> Channel:
         from pyrun.mappers.mapping import universe_hosts
@@ -104,4 +113,5 @@ class OwnHead:
             else:
                 os.close(descriptor)
                 os.kill(pid, signal.SIGKILL)  # It holds nothing yet, and is slow to notice.
-            reap_head(pid)
+            if not (self._session and self._session.leaves_head):
+                reap_head(pid)

@@ -1,5 +1,6 @@
 """One job, as the `pyrun` command lives through it: submit it, then show what comes back."""
 
+import _socket
 import os
 import signal
 import threading
@@ -12,13 +13,15 @@ from pyrun.launcher.display.output import Screen
 from pyrun.launcher.invocation import Invocation
 from pyrun.launcher.signals import SignalForwarder
 from pyrun.launcher.stdin import StdinPump
+from pyrun.launcher.watchdog import PATIENCE, Diagnosis, Watchdog
 from pyrun.protocol import client
+from pyrun.protocol.calls import Reply
 from pyrun.protocol.channel import Channel
-from pyrun.protocol.errors import REFUSED, DisconnectedError, PyrunError
+from pyrun.protocol.errors import REFUSED, TIMED_OUT, DisconnectedError, PyrunError
 from pyrun.protocol.job import STDIN_NONE
 from pyrun.protocol.notices import Notice
 from pyrun.protocol.record import Record
-from pyrun.protocol.report import Failure, JobResult
+from pyrun.protocol.report import Failure, FailureKind, JobResult
 
 if TYPE_CHECKING:
     from pyrun.launcher.display.output_dir import Files
@@ -28,9 +31,11 @@ _TICKET = 1
 
 
 class CommandSession:
-    def __init__(self, invocation: Invocation, channel: Channel) -> None:
+    def __init__(self, invocation: Invocation, channel: Channel, head: int | None = None) -> None:
+        """`head` is the pid of a head that is ours alone."""
         self._spec, self._display = invocation.spec, invocation.display
-        self._channel = channel
+        self._channel, self._head, self._universe = channel, head, invocation.universe
+        self._submitted = threading.Event()
         self._tracker = JobTracker(_TICKET)
         self._tracking = threading.Lock()  # The thread that reads stdin uses the tracker too.
         self.attempts = self._tracker.attempts
@@ -44,11 +49,18 @@ class CommandSession:
         replayed = self._spec.max_restarts and self._spec.stdin != STDIN_NONE
         self._replay = _replay(self._stdin) if replayed else None
         self._lost_input: PyrunError | None = None
-        self._signals = SignalForwarder(_TICKET, self._spec.grace, channel.send)
+        self._watchdog = Watchdog(self._spec, own_head=head is not None)
+        self._stuck: Diagnosis | None = None
+        self._signals = SignalForwarder(_TICKET, self._watchdog, self._steer, self._on_stuck)
         self._family: dict[int, int] = {}  # Its jobs, numbered from 1 as in Open MPI's tags.
         self._lost_output: WriteError | BrokenPipeError | None = None
         self._began = time.time()
         self._progress_shown = False
+
+    @property
+    def leaves_head(self) -> bool:
+        """Whether the head still waits for a node, which we are not to wait for too."""
+        return self._stuck == "node"
 
     def run(self) -> int:
         """Returns the exit status, or minus the signal that we are to end by."""
@@ -58,32 +70,55 @@ class CommandSession:
             self._close_files()
 
     def _follow(self) -> int:
-        self._send(client.Submit(_TICKET, self._spec))
         self._signals.start()
+        self._send(client.Submit(_TICKET, self._spec))
+        self._submitted.set()
         while True:
             try:
                 message = self._channel.receive(self._screen.patience())
             except DisconnectedError as error:
+                self._watchdog.writing(True)
                 self._flush()
                 self._make_room()
+                if self._stuck:
+                    return self._give_up()
                 raise DisconnectedError(
                     f"{error.message} It was killed or has crashed, which ends the job."
                 ) from None
+            if message is not None:
+                self._watchdog.heard(news=not isinstance(message, Reply))
             self._track(message)
-            self._signals.writing_since = time.monotonic()
+            self._watchdog.writing(True)
             if isinstance(message, client.Finished):
                 return self._finish(message)
             try:
                 self._show(message)
             except (WriteError, BrokenPipeError) as error:
                 self._lose_output(error)
-            self._signals.writing_since = None
+            self._watchdog.writing(False)
 
     def _send(self, message: Record) -> None:
         try:
             self._channel.send(message)
         except DisconnectedError:
             pass  # The head's last words, if it had any, are still to be read.
+
+    def _steer(self, message: Record) -> None:
+        self._submitted.wait()
+        self._send(message)
+
+    def _on_stuck(self, diagnosis: Diagnosis) -> None:
+        """In the thread for signals. Hanging up wakes the main one, unless it is writing."""
+        if self._head and diagnosis != "node":
+            try:  # The shepherds of a head that is killed kill its ranks.
+                os.kill(self._head, signal.SIGKILL if diagnosis == "head" else signal.SIGCONT)
+            except ProcessLookupError:
+                pass
+        if diagnosis == "output":
+            os._exit(128 + (self._signals.first or 0))  # The head sees our link close.
+        if diagnosis != "quiet" and not self._stuck:
+            self._stuck = diagnosis
+            self._channel.connection.shutdown(_socket.SHUT_RDWR)
 
     def _track(self, message: Record | None = None) -> None:
         """Take in the head's message, if there is one, and send what the head is owed."""
@@ -149,6 +184,7 @@ class CommandSession:
 
     def _launched(self, launched: client.Launched) -> None:
         job, job_map = launched.job, launched.map
+        self._watchdog.launched()
         number = self._family.setdefault(job, len(self._family) + 1)
         self._screen.begin(number, job_map)
         restart = f"Restart {len(self.attempts)} of {self._spec.max_restarts}" * bool(self.attempts)
@@ -226,9 +262,52 @@ class CommandSession:
 
             _show_stacks(result)
             show_failure(result, self._spec.grace)
-        if self._signals.ctrl_c and result.status == 128 + signal.SIGINT:
+        return self._exit_status(result.status)
+
+    def _give_up(self) -> int:
+        """End with a result of our own, since the head's will not come."""
+        now, maps, job = time.time(), self._tracker.maps, next(iter(self._family), 0)
+        if number := self._signals.first:
+            cause = Failure("interrupt", 128 + number, now, job, signal=number)
+        else:
+            detail = f"The job passed its time limit of {self._spec.timeout:g} s."
+            cause = Failure("timeout", TIMED_OUT, now, job, detail=detail)
+        error = self._why_stuck()
+        hosts = list(dict.fromkeys(host for each in maps.values() for host in each.hosts))
+        loss = _failure("node", error, now, job).replace(hosts=hosts)
+        size = maps[job].size if job in maps else 0
+        self._tracker.end_attempt(
+            JobResult(job, cause.status, size, [cause, loss], started=self._began, ended=now)
+        )
+        say(f"{cause.detail} {error.message}\n{error.remedy}".strip())
+        return self._exit_status(cause.status)
+
+    def _why_stuck(self) -> PyrunError:
+        if self._stuck == "node":
+            return PyrunError(
+                f"The job has not ended {PATIENCE:g} s after SIGKILL, and pyrun waits no longer: "
+                "a node does not answer, or a rank cannot be killed.",
+                "Ranks may be left there until it recovers. `pyorted ps` shows the job meanwhile.",
+            )
+        silent = f"There is no answer from {self._channel.peer}"
+        if self._head:
+            return PyrunError(
+                f"{silent}, so pyrun has killed it, and with it the ranks.",
+                "Look for what stopped it, or for a host that is out of memory.",
+            )
+        return PyrunError(
+            f"{silent}. The ranks may run on until it answers again.",
+            f"If it hangs, kill it with `pyorted stop --force {self._universe}`.",
+        )
+
+    def _exit_status(self, status: int) -> int:
+        if self._signals.ctrl_c and status == 128 + signal.SIGINT:
             return -signal.SIGINT  # A shell takes an exit to mean "handled", and loops on.
-        return result.status
+        return status
+
+
+def _failure(kind: FailureKind, error: PyrunError, when: float, job: int) -> Failure:
+    return Failure(kind, REFUSED, when, job, detail=error.message, remedy=error.remedy)
 
 
 def _files(folder: str) -> "Files":

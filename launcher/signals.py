@@ -1,4 +1,7 @@
-"""Passing signals on to the job, from a thread, since the main one may be blocked in a write."""
+"""Passing signals on to the job, from a thread, since the main one may be blocked in a write.
+
+The same thread drives the watchdog, and so must never wait for the head.
+"""
 
 import os
 import signal
@@ -7,27 +10,34 @@ import time
 from collections.abc import Callable
 
 from pyrun.client.children import start_thread
+from pyrun.launcher.watchdog import TICK, Diagnosis, Watchdog
 from pyrun.orted.inside.signals import FOR_RANKS
+from pyrun.protocol.calls import Call
 from pyrun.protocol.client import Forward, Interrupt
-from pyrun.protocol.errors import DisconnectedError
+from pyrun.protocol.errors import LimitError
 from pyrun.protocol.record import Record
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _FORWARDED = FOR_RANKS - _ENDING | {signal.SIGCONT}
 _SI_KERNEL = 0x80  # As a signal's origin: a key on the terminal, not kill().
 _ECHO = 1.0  # Seconds within which a wrapper such as `timeout` repeats a SIGINT.
-_STALL = 1.0  # Seconds in one write, after the grace period, that make us give up the output.
+_SEND_WAIT = 1.0  # Seconds. A head that is stuck takes nothing more once its socket is full.
 
 
 class SignalForwarder:
-    def __init__(self, ticket: int, grace: float, send: Callable[[Record], None]) -> None:
+    def __init__(
+        self,
+        ticket: int,
+        watchdog: Watchdog,
+        send: Callable[[Record], None],
+        on_stuck: Callable[[Diagnosis], None],
+    ) -> None:
         self._ticket = ticket
-        self._grace = grace
-        self._send = send
-        self.writing_since: float | None = None  # The main thread keeps this up to date.
+        self._watchdog = watchdog
+        self._send_blocking = send
+        self._on_stuck = on_stuck
         self.ctrl_c = False  # Whether it was typed.
-        self._first: int | None = None
-        self._deadline = 0.0
+        self.first: int | None = None  # The signal that is ending the job.
         self._signals = _ENDING | _FORWARDED | {signal.SIGTSTP}
         self._last_sigint = -_ECHO
         for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
@@ -36,23 +46,32 @@ class SignalForwarder:
         signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
 
     def start(self) -> None:
-        """Once the job has been submitted. Signals that came before have been held."""
+        """Signals that came before have been held."""
         start_thread(self._relay, "signals")
 
     def _relay(self) -> None:
+        ticked = time.monotonic()
         while True:
-            if self._first is None:
-                info: signal.struct_siginfo | None = signal.sigwaitinfo(self._signals)
+            if self._watchdog.needs_ticks:
+                info = signal.sigtimedwait(self._signals, TICK)
             else:
-                info = signal.sigtimedwait(self._signals, _STALL / 4)
-            try:
-                if info and not self._is_echo(info):
-                    self.ctrl_c |= (info.si_signo, info.si_code) == (signal.SIGINT, _SI_KERNEL)
-                    self._handle(info.si_signo)
-            except DisconnectedError:
-                pass
-            if self._first and self._is_stalled():
-                os._exit(128 + self._first)  # The head sees our link close, and ends everything.
+                info = signal.sigwaitinfo(self._signals)
+            before, ticked = ticked, time.monotonic()
+            if (diagnosis := self._watchdog.tick(ticked - before)) == "probe":
+                from pyrun.protocol.status import GetStatus
+
+                self._send(Call(1, GetStatus()), wait=0)
+            elif diagnosis:
+                self._on_stuck(diagnosis)
+            if info and not self._is_echo(info):
+                self.ctrl_c |= (info.si_signo, info.si_code) == (signal.SIGINT, _SI_KERNEL)
+                self._handle(info.si_signo)
+
+    def _send(self, message: Record, wait: float = _SEND_WAIT) -> None:
+        try:
+            start_thread(lambda: self._send_blocking(message), "sender").join(wait)
+        except LimitError:
+            self._send_blocking(message)
 
     def _is_echo(self, info: signal.struct_siginfo) -> bool:
         """`timeout` passes a SIGINT on to us, and again to its process group, which is ours."""
@@ -72,11 +91,12 @@ class SignalForwarder:
             self._send(Forward(self._ticket, number))
         elif number == signal.SIGTSTP:
             self._suspend()
-        elif self._first is None:
-            self._first, self._deadline = number, time.monotonic() + self._grace
+        elif self.first is None:
+            self.first = number
+            self._watchdog.interrupted(kill=False)
             self._send(Interrupt(self._ticket, number))
         elif number == signal.SIGINT:  # Only a person: Slurm sends its SIGTERM twice.
-            self._deadline = 0
+            self._watchdog.interrupted(kill=True)
             self._send(Interrupt(self._ticket, int(signal.SIGKILL)))
 
     def _suspend(self) -> None:
@@ -87,7 +107,3 @@ class SignalForwarder:
         if signal.SIGCONT not in signal.sigpending():
             # The kernel does not stop a process that no shell could continue. Its sender can.
             os.kill(os.getpid(), signal.SIGSTOP)
-
-    def _is_stalled(self) -> bool:
-        since, now = self.writing_since, time.monotonic()
-        return since is not None and now > max(since, self._deadline) + _STALL

@@ -13,14 +13,14 @@ from pyrun.protocol.errors import AccessError, NotFoundError, WaitTimeoutError
 from pyrun.protocol.record import Record
 
 _HEAD_FD = 3
-_PATIENCE = 60.0  # Seconds, for a head that is busy with a large job.
+PATIENCE = 60.0  # Seconds, for a head that is busy with a large job.
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[1:]; "
     f"from pyrun.orted.head.boot import become_head; become_head({_HEAD_FD})"
 )
 
 
-def connect(universe: str, timeout: float = _PATIENCE) -> Channel:
+def connect(universe: str, timeout: float = PATIENCE) -> Channel:
     """The head of that name on this host, or the one that a contact file leads to."""
     if "/" not in universe and (connection := local.connect("head", universe)):
         channel = Channel(connection, f"the head of {universe}")
