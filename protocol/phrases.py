@@ -61,7 +61,7 @@ def headline(failure: Failure, submitted_job: int) -> str:
             return f"The job failed on {name_hosts(failure.hosts)}"
         case "interrupt":
             return f"The job was ended by {signal_name(failure.signal)}"
-        case "timeout" | "stall" | "refused":
+        case "timeout" | "stall" | "output" | "refused":
             return ""
     who = ranks_on(failure.ranks[:1], failure.hosts[:1], failure.job, submitted_job)
     pid = f" (pid {failure.pid})" * bool(failure.pid)

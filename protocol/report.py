@@ -22,6 +22,7 @@ FailureKind = Literal[
     "timeout",
     "stall",
     "interrupt",  # A user ended the job.
+    "output",  # The client could not write the job's output, and ended the job.
     "refused",  # It was never launched.
 ]
 
