@@ -241,13 +241,10 @@ class CommandSession:
         self._screen.make_room()
 
     def _finish(self, finished: client.Finished) -> int:
-        result = finished.result
-        if error := self._lost_input:
-            cause = Failure("refused", REFUSED, result.ended, result.job, detail=error.message)
-            result = result.replace(status=REFUSED, failures=[cause.replace(remedy=error.remedy)])
-        self.attempts[-1] = result, self.attempts[-1][1]
-        self._show_notes(result)
+        self._show_notes(finished.result)
         self._close_files()
+        result = self._with_our_failures(finished.result)
+        self.attempts[-1] = result, self.attempts[-1][1]
         if isinstance(self._lost_output, BrokenPipeError):
             return 128 + signal.SIGPIPE  # As with any program before `| head`.
         if self._lost_output or result.failures:
@@ -263,6 +260,25 @@ class CommandSession:
             _show_stacks(result)
             show_failure(result, self._spec.grace)
         return self._exit_status(result.status)
+
+    def _with_our_failures(self, result: JobResult) -> JobResult:
+        """The head takes it for an interrupt when we end the job for lack of input or output."""
+        if self._lost_input:
+            cause = _failure("refused", self._lost_input, result.ended, result.job)
+            return result.replace(status=REFUSED, failures=[cause])
+        if not self._lost_output:
+            return result
+        status, error = REFUSED, self._lost_output
+        if isinstance(error, BrokenPipeError):
+            status, error = 128 + signal.SIGPIPE, WriteError("The reader of the output is gone.")
+        cause = _failure("output", error, result.ended, result.job).replace(status=status)
+        others = []
+        for each in result.failures:
+            if each.kind == "interrupt" and not (self._signals.first or each.detail or each.hosts):
+                cause = cause.replace(time=each.time)
+            else:
+                others.append(each)
+        return result.replace(status=status, failures=[cause, *others])
 
     def _give_up(self) -> int:
         """End with a result of our own, since the head's will not come."""

@@ -1,5 +1,7 @@
 """The command when it is short of processes, memory or disk."""
 
+import json
+import subprocess
 import sys
 
 import pytest
@@ -18,3 +20,13 @@ def test_the_limit_on_processes_is_named(pyrun, shortage, flags):
     result = pyrun.run(sys.executable, "-c", command, flags, "-np", 1, REPORT_AND_WAIT)
     assert "Traceback" not in result.expect(125, "Cannot start", "ulimit -u").stderr
     pyrun.until_nothing_is_left()
+
+
+def test_a_disk_that_fills_is_the_cause_in_both_reports(pyrun, tmp_path):
+    flags = "-np", 1, "--output-dir", "out", "--report", "r.json"
+    small_files = pyrun.under("prlimit", "--fsize=100000")
+    result = small_files(flags, "yes", stdout=subprocess.DEVNULL)
+    assert "SIGTERM" not in result.expect(125, "out/rank.0.stdout", "File too large").stderr
+    (cause,) = json.loads((tmp_path / "r.json").read_text())["failures"]
+    assert (cause["kind"], cause["status"]) == ("output", 125)
+    assert "out/rank.0.stdout" in cause["detail"]
