@@ -6,7 +6,8 @@ same, and otherwise at a pause in the output, or when it has grown old or large.
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 
 from pyrun.launcher.display.messages import painted, printable, write_stream
 from pyrun.launcher.display.output import Screen
@@ -19,6 +20,8 @@ from pyrun.protocol.phrases import name_hosts, name_ranks
 _PAUSE = 2.0  # Seconds without output.
 _OLDEST = 10.0
 _LARGEST = 8 << 20
+_MOST_LINES = 100_000  # Different ones that are compared. Each takes some 300 bytes.
+_PIECE = 1 << 16
 
 _Line = tuple[bytes, int]  # With the number of times that its rank has printed it before.
 
@@ -29,26 +32,41 @@ def collate(texts: Mapping[int, bytes]) -> Iterator[tuple[list[int], bytes]]:
     for rank, text in sorted(texts.items()):
         ranks_of.setdefault(text.removesuffix(b"\n"), []).append(rank)
     groups = list(ranks_of.values())
-    if len(groups) == 1:
-        yield groups[0], next(iter(ranks_of)) + b"\n"
+    numbered = _numbered(ranks_of) if len(groups) > 1 else None
+    if numbered is None:
+        for text, ranks in ranks_of.items():
+            yield ranks, text + b"\n"
         return
-    blocks: list[tuple[list[int], list[bytes]]] = []
-    for sharers, line in _interleave([_numbered(text) for text in ranks_of]):
-        if not blocks or blocks[-1][0] != sharers:
-            blocks.append((sharers, []))
-        blocks[-1][1].append(line)
-    for sharers, lines in blocks:
+    for sharers, block in groupby(_interleave(numbered), key=lambda each: each[0]):
         ranks = sorted(rank for index in sharers for rank in groups[index])
-        yield ranks, b"\n".join(lines) + b"\n"
+        yield ranks, b"\n".join(line for _, line in block) + b"\n"
 
 
-def _numbered(text: bytes) -> list[_Line]:
-    seen: dict[bytes, int] = {}
-    lines = []
-    for line in text.split(b"\n"):
-        seen[line] = count = seen.get(line, -1) + 1
-        lines.append((line, count))
-    return lines
+def _numbered(texts: Iterable[bytes]) -> list[list[_Line]] | None:
+    """The lines of each text, or None if too many of them differ."""
+    known: dict[_Line, _Line] = {}  # Texts share the lines that they have in common.
+    numbered = []
+    for text in texts:
+        if text.count(b"\n") > _MOST_LINES:
+            return None
+        seen: dict[bytes, int] = {}
+        lines = []
+        for line in text.split(b"\n"):
+            seen[line] = count = seen.get(line, -1) + 1
+            lines.append(known.setdefault((line, count), (line, count)))
+        if len(known) > _MOST_LINES:
+            return None
+        numbered.append(lines)
+    return numbered
+
+
+def _in_pieces(text: bytes) -> Iterator[bytes]:
+    """Of whole lines: with their prefixes, short ones may take many times the room."""
+    start = 0
+    while start < len(text):
+        end = text.find(b"\n", start + _PIECE) + 1 or len(text)
+        yield text[start:end]
+        start = end
 
 
 def _interleave(texts: list[list[_Line]]) -> Iterator[tuple[list[int], bytes]]:
@@ -135,15 +153,18 @@ class CollatingScreen(Screen):
         family_number, stream = key
         batch = self._held.pop(key)
         self._size -= batch.size
-        pieces = []
+        unwritten = bytearray()
         for ranks, text in collate({rank: bytes(text) for rank, text in batch.texts.items()}):
             if not self._display.prefix and self._headed != (key, ranks):
                 self._headed = key, ranks
-                pieces.append(self._header(family_number, stream, ranks))
-            if prefix := self._prefix(batch.time, family_number, fold_numbers(ranks), stream):
-                text = prefix + text[:-1].replace(b"\n", b"\n" + prefix) + b"\n"
-            pieces.append(text)
-        write_stream(stream, b"".join(pieces))
+                unwritten += self._header(family_number, stream, ranks)
+            prefix = self._prefix(batch.time, family_number, fold_numbers(ranks), stream)
+            for piece in _in_pieces(text):
+                unwritten += prefix + piece[:-1].replace(b"\n", b"\n" + prefix) + b"\n"
+                if len(unwritten) >= _PIECE:
+                    write_stream(stream, bytes(unwritten))
+                    unwritten.clear()
+        write_stream(stream, bytes(unwritten))
 
     def _header(self, family_number: int, stream: int, ranks: list[int]) -> bytes:
         job_map = self._jobs[family_number][0]

@@ -9,8 +9,9 @@ A box covers the cores that its ranks may run on. Numbers are logical, as in a r
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate, chain, groupby, islice, repeat
 
 from pyrun.launcher.display.messages import write_stream
 from pyrun.mappers.hosts import brief
@@ -27,6 +28,8 @@ _PICTURE_LINES = 24  # After these, a kind of node gets one line,
 _ALL_LINES = 36  # and after these, the rest get one together.
 _ROWS_OF_CORES = 12  # In one picture; a larger node is drawn without its middle.
 _WIDEST_CELL = 12
+_LINES_IN_A_WRITE = 1024
+_REMEMBERED = 4096
 
 
 def show_map(jobmap: JobMap, topologies: Topologies, stream: int) -> None:
@@ -50,7 +53,7 @@ def show_map(jobmap: JobMap, topologies: Topologies, stream: int) -> None:
             lines += "", heading, *_picture(jobmap.on(hosts[0]), topology, width)
         else:
             lines += ["", heading] if index == 0 or lines[-1].startswith(" ") else [heading]
-    _write(lines, stream)
+    write_lines(lines, stream)
 
 
 def _kinds(jobmap: JobMap, topologies: Topologies) -> list[list[str]]:
@@ -99,7 +102,7 @@ def _picture(seats: list[Seat], topology: Topology, width: int) -> Iterator[str]
             yield f"{'rank ':>{margin}}{bottom}".rstrip()
             title = ""
     if seats[0].gpus:
-        given = (f"rank {seat.rank}: {_gpu_names(seat, topology)}" for seat in seats)
+        given = (f"rank {seat.rank}: {_gpu_names(seat.gpus, topology)}" for seat in seats)
         yield from _wrapped(" GPUs ", list(given), width)
 
 
@@ -151,25 +154,25 @@ def _shortened(text: str, room: int) -> str:
     return (text[: max(0, room - 3)].rpartition(",")[0] + ",...").lstrip(",")[:room]
 
 
-def _gpu_names(seat: Seat, topology: Topology | None) -> str:
-    return ",".join(topology.gpus[index].name if topology else str(index) for index in seat.gpus)
+def _gpu_names(gpus: Sequence[int], topology: Topology | None) -> str:
+    return ",".join(topology.gpus[index].name if topology else str(index) for index in gpus)
 
 
 def show_bindings(jobmap: JobMap, topologies: Topologies, stream: int) -> None:
     """A line for each rank. CPUs are the operating system's numbers, as taskset shows them."""
-    lines = [""] * jobmap.size
-    described: dict[tuple[int, tuple[int, ...] | None], str] = {}
-    for host in jobmap.hosts:
+    write_lines(_binding_lines(jobmap, topologies), stream)
+
+
+def _binding_lines(jobmap: JobMap, topologies: Topologies) -> Iterator[str]:
+    described: dict[tuple[int, str | None, str | None], str] = {}
+    for rank, (host, cpus, gpus) in enumerate(_in_rank_order(jobmap)):
         topology = topologies.get(host)
-        for seat in jobmap.on(host):
-            key = id(topology), seat.cpus
-            if key not in described:
-                described[key] = _binding(seat.cpus, topology)
-            gpus = f", GPU{'s' * (len(seat.gpus) > 1)} {_gpu_names(seat, topology)}"
-            lines[seat.rank] = (
-                f"rank {seat.rank} on {host} {described[key]}{gpus * bool(seat.gpus)}"
-            )
-    _write(lines, stream)
+        if (key := (id(topology), cpus, gpus)) not in described:
+            text = _binding(None if cpus is None else tuple(expand_numbers(cpus)), topology)
+            if indexes := expand_numbers(gpus or ""):
+                text += f", GPU{'s' * (len(indexes) > 1)} {_gpu_names(indexes, topology)}"
+            described[key] = text
+        yield f"rank {rank} on {host} {described[key]}"
 
 
 def _binding(cpus: tuple[int, ...] | None, topology: Topology | None) -> str:
@@ -199,26 +202,37 @@ def show_allocation(placement: Placement, jobmap: JobMap, stream: int) -> None:
         stated = "slots not stated" if count is None else counted(count, "slot")
         each = " each" * (len(names) > 1)
         lines.append(f"  {brief(names)}: {stated}, {counted(ranks, 'rank')}{each}")
-    _write(lines, stream)
+    write_lines(lines, stream)
 
 
-def map_as_json(jobmap: JobMap) -> str:
+def map_as_json(jobmap: JobMap) -> Iterator[str]:
     """One line for each rank. `gpus` is there if the job has any."""
-    rows = [""] * jobmap.size
-    tails: dict[int, list[str]] = {}
-    for host in jobmap.hosts:
-        layout, name = jobmap.layout_of(host), json.dumps(host)
-        if id(layout) not in tails:
-            cpus = [str(expand_numbers(each)) for each in layout.cpus] or ["null"] * layout.count
-            gpus = [f', "gpus": {expand_numbers(each)}' for each in layout.gpus] or [""] * len(cpus)
-            tails[id(layout)] = [f'"cpus": {c}{g}' for c, g in zip(cpus, gpus, strict=True)]
-        for rank, tail in zip(jobmap.ranks_on(host), tails[id(layout)], strict=True):
-            rows[rank] = f'{{"rank": {rank}, "host": {name}, "app": {jobmap.app_of(rank)}, {tail}}}'
-    ranks = ",\n  ".join(rows)
-    return (
-        f'{{"size": {jobmap.size}, "hosts": {json.dumps(jobmap.hosts)}, "ranks": [\n  {ranks}\n]}}'
-    )
+    yield f'{{"size": {jobmap.size}, "hosts": {json.dumps(jobmap.hosts)}, "ranks": ['
+    listed, last = lru_cache(_REMEMBERED)(lambda text: str(expand_numbers(text))), jobmap.size - 1
+    quoted = lru_cache(_REMEMBERED)(json.dumps)
+    for rank, (host, cpus, gpus) in enumerate(_in_rank_order(jobmap)):
+        row = f'  {{"rank": {rank}, "host": {quoted(host)}, "app": {jobmap.app_of(rank)}, "cpus": '
+        row += "null" if cpus is None else listed(cpus)
+        row += "" if gpus is None else f', "gpus": {listed(gpus)}'
+        yield row + ("}" if rank == last else "},")
+    yield "]}"
 
 
-def _write(lines: list[str], stream: int) -> None:
-    write_stream(stream, "\n".join(lines) + "\n")
+def _in_rank_order(jobmap: JobMap) -> Iterator[tuple[str, str | None, str | None]]:
+    """Each rank's host, and its CPUs and GPUs as folded numbers, without unfolding the map."""
+    hosts = jobmap.hosts
+    layouts, placed = list(map(jobmap.layout_of, hosts)), [0] * len(hosts)
+    for rounds, numbers in jobmap.sweeps:
+        legs = list(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True))
+        for first, count, width in chain.from_iterable(repeat(legs, rounds)):
+            for node in range(first, first + count):
+                cpus, gpus = layouts[node].cpus, layouts[node].gpus
+                for local in range(placed[node], placed[node] + width):
+                    yield hosts[node], cpus[local] if cpus else None, gpus[local] if gpus else None
+                placed[node] += width
+
+
+def write_lines(lines: Iterable[str], stream: int) -> None:
+    rest = iter(lines)
+    while some := list(islice(rest, _LINES_IN_A_WRITE)):
+        write_stream(stream, "\n".join(some) + "\n")

@@ -3,7 +3,7 @@
 import os
 
 from pyrun.launcher.display import map_view
-from pyrun.launcher.display.messages import STDERR, STDOUT, write_stream
+from pyrun.launcher.display.messages import STDERR, STDOUT
 from pyrun.launcher.invocation import DisplayOptions
 from pyrun.mappers.gpus import node_gpus
 from pyrun.mappers.mapping import dry_run_nodes, host_names, map_job, universe_hosts
@@ -66,7 +66,7 @@ def _show(
 ) -> None:
     stream = STDOUT if display.dry_run else STDERR  # A job's stdout is its own.
     if display.json:
-        write_stream(stream, map_view.map_as_json(jobmap) + "\n")
+        map_view.write_lines(map_view.map_as_json(jobmap), stream)
         return
     if display.display_allocation:
         map_view.show_allocation(placement, jobmap, stream)

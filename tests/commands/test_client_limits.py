@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from support.programs import REPORT_AND_WAIT
+from pyrun.protocol.placement import MAX_RANKS
+from support.programs import REPORT_AND_WAIT, shell
 
 # Root is exempt from `ulimit -u`, and other users' counts are unknown. So the refusals are made.
 NO_FORK = "def fork(): raise BlockingIOError(11, os.strerror(11))\nos.fork = fork"
@@ -30,3 +31,25 @@ def test_a_disk_that_fills_is_the_cause_in_both_reports(pyrun, tmp_path):
     (cause,) = json.loads((tmp_path / "r.json").read_text())["failures"]
     assert (cause["kind"], cause["status"]) == ("output", 125)
     assert "out/rank.0.stdout" in cause["detail"]
+
+
+def peak_megabytes(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) >> 10
+
+
+def test_collating_many_lines_that_differ_takes_little_memory(pyrun):
+    program = shell("seq $PYRUN_RANK 2 700000; echo done; exec sleep 600")
+    job = pyrun.start("-np", 2, "--collate", "--tag-output", program)
+    job.until(lambda: job.so_far().stdout_bytes.count(b"\n") > 700_001, "all the lines")
+    assert peak_megabytes(job.pid) < 100
+
+
+@pytest.mark.parametrize("flag", ["--json", "--report-bindings"])
+def test_the_largest_map_is_written_as_it_is_made(pyrun, flag):
+    flags = "-np", MAX_RANKS, "-H", "node[1-4096]:4096", "--dry-run", flag
+    argv = pyrun.argv(flags, "true")
+    with subprocess.Popen(argv, env=pyrun.env, stdout=subprocess.PIPE) as command:
+        assert b"node2" in command.stdout.read(1 << 20)
+        assert peak_megabytes(command.pid) < 100
+        command.kill()

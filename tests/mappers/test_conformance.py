@@ -50,7 +50,7 @@ def test_ranks_go_where_open_mpi_puts_them(case, tmp_path, monkeypatch):
         assert refusal.value.remedy
         return
     jobmap = dry_run_map(parse(arguments(case), {}).spec.placement)
-    assert rows(map_as_json(jobmap)) == case["ranks"]
+    assert rows("".join(map_as_json(jobmap))) == case["ranks"]
     for rank, (host, app, cpus) in enumerate(case["ranks"]):
         seat = jobmap.seat(rank)
         assert (jobmap.host_of(rank), seat.app, seat.cpus) == (host, app, cpus and tuple(cpus))
