@@ -142,7 +142,7 @@ def test_a_process_that_has_started_mpi_can_launch_mpi_jobs(pyrun, mpi, tmp_path
     # That interpreter has no pyrun: lay it out as a wheel would.
     (package := tmp_path / "installed/pyrun").mkdir(parents=True)
     folders = (ROOT / name for name in ("launcher", "mappers", "orted", "protocol"))
-    for path in *(ROOT / "api").glob("*.py"), *folders:
+    for path in *(ROOT / "api").glob("[!.]*"), *folders:
         (package / path.name).symlink_to(path)
     (tmp_path / "outer.py").write_text(
         dedent(f"""
