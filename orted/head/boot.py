@@ -17,6 +17,8 @@ def become_head(descriptor: int) -> None:
         main(descriptor, shepherd)
     except KeyboardInterrupt:
         pass  # It came before we had left the terminal's session, and the client got it too.
+    except BlockingIOError:  # From the fork of the first shepherd.
+        os.write(2, b"pyrun: The head cannot start a process. Check the limit (ulimit -u).\n")
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
