@@ -73,3 +73,14 @@ def test_a_second_ctrl_c_does_not_wait_for_a_stopped_node(pyrun):
         job.until(lambda: not job.running, "pyrun to end")
     assert job.finished().status == -signal.SIGINT
     pyrun.until_nothing_is_left()
+
+
+@pytest.mark.slow
+def test_the_time_limit_does_not_wait_for_a_stopped_nodes_heartbeat(pyrun):
+    flags = *pretend("a,b"), "--heartbeat-timeout", 600, "--grace", 0, "--timeout", 5
+    job = pyrun.start(flags, "-np", 2, REPORT_AND_WAIT)
+    _, on_b = job.until_ranks_report(2)
+    with stopped(daemon_of(on_b)):
+        job.until(lambda: not job.running, "pyrun to end")
+    job.finished().expect(124, "time limit of 5 s", "a node does not answer")
+    pyrun.until_nothing_is_left()

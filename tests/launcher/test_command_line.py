@@ -101,7 +101,7 @@ def test_a_colon_separates_programs_with_their_own_options(tmp_path):
         ("-x =1 a", "variable's name"),
         ("-envall -envnone a", "contradict"),
         ("-m --no-python a", "contradict"),
-        ("--name-server absent a", "absent: No such file"),
+        ("--name-server absent a", "'absent' cannot be read: No such file"),
         ("--tag-outptu a", "Did you mean --tag-output?"),
         ("--oversub a", "Did you mean --oversubscribe?"),
         ("--TIMEOUT 1 a", "Did you mean --timeout?"),
