@@ -16,7 +16,6 @@ from pyrun.launching.connection import Connection
 from pyrun.launching.results import Result
 from pyrun.launching.submission import ProgramSubmission, Submission
 from pyrun.mappers.mapping import universe_hosts
-from pyrun.mappers.request import read_placement
 from pyrun.protocol.client import Create
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.local import check_name
@@ -82,7 +81,7 @@ class Dispatcher:
         name = _new_name() if name is None else text("universe's name", name)
         check_name(name)
         settings = read_settings(given, os.environ)
-        hosts = universe_hosts(read_placement(*keywords.placement_options(given), os.environ))
+        hosts = universe_hosts(keywords.placement(given, os.environ, in_universe=False))
         connection = Connection.to_new_head(Create(name, hosts, settings, resident=True))
         return cls(name, connection, settings.remote_python)
 

@@ -12,8 +12,10 @@ from pyrun.client.arguments import integer, text
 from pyrun.client.request import build_app, build_job
 from pyrun.client.settings import MAX_NUMBER, comma_list, read_warning, to_seconds
 from pyrun.mappers.request import AppPlacementOptions, PlacementOptions, read_placement
+from pyrun.mappers.slurm_step import is_task
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.job import STDIN_NONE, JobSpec
+from pyrun.protocol.placement import Placement
 
 Path = str | os.PathLike[str]
 Command = Sequence[str | bytes | os.PathLike[str]]
@@ -145,7 +147,7 @@ def job_spec(
     port, timeout = given.get("master_port"), _seconds("timeout", given.get("timeout", 0)) or None
     return build_job(
         [app],
-        read_placement(*placement_options(given), environ, in_universe=in_universe),
+        placement(given, environ, in_universe=in_universe),
         environ,
         stdin=0 if "input" in given else STDIN_NONE,
         output_pty=bool(given["output_pty"]) if "output_pty" in given else None,
@@ -167,7 +169,21 @@ def job_spec(
     )
 
 
-def placement_options(
+def placement(given: Mapping[str, Any], environ: Mapping[str, str], in_universe: bool) -> Placement:
+    """In a step of several tasks, each may make this call. The first has the step's nodes."""
+    task = environ.get("SLURM_PROCID", "0")
+    if task != "0" and is_task(environ) and not in_universe and "allocation" not in given:
+        if given.get("nnodes", 1) != 1:
+            raise UsageError(
+                f"This is task {task} of a Slurm step, and each task would run the whole job.",
+                "Start the program without srun, or make this call in its first task only.",
+            )
+        if not given.keys() & {"hosts", "hostfile", "rankfile"}:
+            given = {**given, "allocation": "none"}
+    return read_placement(*_placement_options(given), environ, in_universe=in_universe)
+
+
+def _placement_options(
     given: Mapping[str, Any],
 ) -> tuple[PlacementOptions, list[AppPlacementOptions]]:
     options = {name: given[name] for name in PlacementOptions._fields if name in given}

@@ -27,12 +27,11 @@ run 250
 """
 
 
-@pytest.fixture(params=[True, "pgid"], ids=["all processes", "the task alone"])
-def site(request, make_cluster):
-    cluster = make_cluster(4, slurm=request.param)
-    yield cluster
-    cluster.run("head", "scancel", "--user=root")
-    until(lambda: not cluster.run("head", "squeue", "-h"), "an empty queue")
+@pytest.fixture
+def site(slurm):
+    yield slurm
+    slurm.run("head", "scancel", "--user=root")
+    until(lambda: not slurm.run("head", "squeue", "-h"), "an empty queue")
 
 
 def thermo(log):
@@ -60,15 +59,16 @@ def test_the_manuals_script_saves_is_requeued_and_gets_the_right_result(site, to
     (cwd / "job").write_text(text.replace("pyrun python", f"pyrun {torch_python}"))
     (cwd / "log").touch()
     read = (cwd / "log").read_text
-    submitted = pyrun.run("sbatch", "--parsable", "-o", "log", "job", env={"STEP_TIME": 0.25})
+    submitted = pyrun.run("sbatch", "--parsable", "-o", "log", "job", env={"STEP_TIME": 0.15})
     job = submitted.expect(0).stdout.strip()
     until(lambda: "Step 3\n" in read(), "the first steps", seen=read, timeout=PATIENCE)
 
-    # Slurm sends the signal at its next look at the clock. A requeued job would wait 2 minutes.
+    # Slurm sends the signal at its next look at the clock. A requeued job would wait 2 minutes;
+    # started at once, it would be refused for its revoked credential.
     site.run("head", "scontrol", "update", f"jobid={job}", "endtime=now+115")
     queued = "squeue", "-h", "-j", job, "-o", "%T"
     until(lambda: "PENDING" in site.run("head", *queued), "a requeue", seen=read, timeout=PATIENCE)
-    site.run("head", "scontrol", "update", f"jobid={job}", "timelimit=240", "starttime=now")
+    site.run("head", "scontrol", "update", f"jobid={job}", "timelimit=240", "starttime=now+5")
     until(lambda: not site.run("head", "squeue", "-h"), "the end", seen=read, timeout=PATIENCE)
 
     log = read()

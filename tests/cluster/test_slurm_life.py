@@ -6,6 +6,7 @@ A site's Slurm signals either every process of a step, or only its task. Both ki
 import json
 import os
 import re
+import sys
 
 import pytest
 
@@ -236,3 +237,42 @@ def test_copies_of_one_job_are_refused(slurm, flags, outside):
 def test_copies_behind_a_script_run_the_job_once_at_most(slurm):
     result = slurm.pyrun.under("srun", "-N2", shell('"$@"'))(WHERE).expect(125, "task 1 of 2")
     assert result.lines == ["0 of 2 on node01", "1 of 2 on node02"]
+
+
+def test_the_python_api_in_each_task_stays_on_its_node_or_is_refused(slurm):
+    srun = slurm.pyrun.under("srun", "-N2", sys.executable, "-c")
+    alone = srun.run("import os, pyrun; print(*pyrun.call(lambda: os.uname()[1], np=1))")
+    assert alone.expect(0).lines == ["node01", "node02"]
+    spanning = srun.run("import pyrun; pyrun.run(['hostname'], nnodes=2)")
+    assert spanning.expect(1, "task 1 of a Slurm step").lines == ["node01", "node02"]
+
+
+def test_a_signal_that_the_script_passes_on_too_is_heard_once(site):
+    line = site.pyrun.line(LISTENER)
+    batch = Batch(site.pyrun, ["-N2"], f'{line} & trap "kill -USR1 $!" USR1; wait; wait; wait')
+    batch.until_output(" pid ", 2)
+    site.run("head", "scancel", "-f", "-s", "USR1", batch.id)
+    batch.until_output("SIGUSR1", 2)
+    (site.pyrun.cwd / "finish").touch()
+    assert heard(batch.until_output("saved", 2)) == each_once("SIGUSR1")
+
+
+@pytest.mark.parametrize("outside", ["sbatch", "salloc"])
+def test_a_job_that_slurm_suspends_has_neither_lost_a_node_nor_stalled(site, outside):
+    program = shell("echo job $SLURM_JOB_ID; until [ -e finish ]; do echo on; sleep 0.5; done")
+    line = site.pyrun.line("--heartbeat-timeout", 4, "--stall-timeout", 4, program)
+    text, log = f"{line} >log 2>&1; echo status $? >>log", site.pyrun.cwd / "log"
+    log.touch()
+    start = (
+        [SALLOC, "-N2", shell(text)] if outside == "salloc" else ["sbatch", "-N2", "--wrap", text]
+    )
+    site.pyrun.spawn(start)
+    read = log.read_text
+    job = until(lambda: re.findall(r"job (\d+)", read())[1:], "the ranks", seen=read)[0]
+    site.run("head", "scontrol", "suspend", job)
+    site.run("head", "sleep", "10")
+    site.run("head", "scontrol", "resume", job)
+    so_far = read().count("on\n")
+    until(lambda: read().count("on\n") > so_far + 6, "the ranks to go on", seen=read)
+    (site.pyrun.cwd / "finish").touch()
+    assert until(lambda: re.findall(r"status (\d+)", read()), "the end", seen=read) == ["0"]
