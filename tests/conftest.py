@@ -1,5 +1,6 @@
 """The fixtures that all tests may use. docs/development.md has the guide."""
 
+import json
 import signal
 import uuid
 from contextlib import ExitStack, contextmanager
@@ -7,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import hypothesis
 import pytest
 
-from support import processes
+from support import processes, tracebacks
 from support.cluster import Cluster, obstacle
 from support.mpi import Mpi
 from support.needs import need
@@ -18,7 +19,9 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", tracebacks.MARKER)
+    config.pluginmanager.register(tracebacks)
     # nohup and `&` leave these ignored. Commands would inherit that, but not a handler.
     for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -55,9 +58,11 @@ def shared_universe(tmp_path_factory):
     """The name of a resident universe on this machine, for tests that do it no harm."""
     name = f"test-{uuid.uuid4().hex[:8]}"
     with _runner(tmp_path_factory.mktemp("universe"), tmp_path_factory) as runner:
-        runner.pyorted("start", name).expect(0)
+        log = json.loads(runner.pyorted("start", name, "--json").expect(0).stdout)["log"]
+        tracebacks.follow(log)
         yield name
         runner.pyorted("stop", name).expect(0)
+        tracebacks.unfollow(log)
 
 
 @pytest.fixture(scope="session")

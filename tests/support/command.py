@@ -175,6 +175,12 @@ class Command:
         self.close_stdin()
         return self.so_far()
 
+    def last_output(self):
+        """Once its processes are gone. One that is not ours may still hold a pipe open."""
+        for thread in self._threads:
+            thread.join(1)
+        return self.so_far()
+
     def discard(self):
         self.process.kill()
         self.process.wait()

@@ -11,7 +11,7 @@ import sys
 import uuid
 from pathlib import Path
 
-from . import processes
+from . import processes, tracebacks
 from .command import Command, flatten
 from .waiting import DEADLINE, until
 
@@ -118,3 +118,12 @@ class Runner:
             self.until_no_survivors()
         finally:
             processes.kill(self.survivors())
+            self._look_for_tracebacks()
+
+    def _look_for_tracebacks(self):
+        for command in self._commands:
+            result = command.last_output()
+            for data in result.stdout_bytes, result.stderr_bytes:
+                tracebacks.inspect(f"the output of `{shlex.join(result.argv)[:300]}`", data)
+        tracebacks.inspect_folder(self.cwd)
+        tracebacks.inspect_folder(f"{self.tmpdir}-state/pyrun")
