@@ -22,7 +22,10 @@ _tasks: set[asyncio.Task[None]] = set()
 
 
 def run(main: Coroutine[Any, Any, None], name: bytes) -> NoReturn:
-    """Run a daemon to its end, and exit without the interpreter's slow farewell."""
+    """Run a daemon to its end, and exit without the interpreter's slow shutdown.
+
+    The status is 0 only if `main` returns, so that a service manager restarts one that failed.
+    """
     status = REFUSED
     try:
         become_subreaper(name)  # For the orphans of a shepherd that is killed.
@@ -33,12 +36,14 @@ def run(main: Coroutine[Any, Any, None], name: bytes) -> NoReturn:
         gc.set_threshold(_GARBAGE)
         gc.enable()
         reuse_large_buffers()
-        uvloop.new_event_loop().run_until_complete(main)
+        loop = uvloop.new_event_loop()
+        loop.set_exception_handler(_on_loop_error)
+        loop.run_until_complete(main)
         status = 0
     except PyrunError as error:
         print(f"pyorted: {error}", file=sys.stderr, flush=True)
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        log.bug("It ends this daemon.", error)
     finally:
         os._exit(status)
 
@@ -59,20 +64,32 @@ def background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 def _finished(task: asyncio.Task[None]) -> None:
     _tasks.discard(task)
     if not task.cancelled() and (error := task.exception()):
-        traceback.print_exception(error)
+        log.bug("A background task failed.", error)
+
+
+def _on_loop_error(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A callback has raised an exception, or a task has whose result nobody took."""
+    log.bug(f"{context['message']}.", context.get("exception"))
 
 
 class Log:
-    """A resident daemon's account of itself, on stderr. That of a single job says nothing."""
+    """A resident daemon's account of itself, on stderr. That of a single job tells only of bugs."""
 
     enabled = False
 
     def __call__(self, text: str) -> None:
         if self.enabled:
-            try:
-                print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=sys.stderr, flush=True)
-            except OSError:
-                pass  # A full disk is no reason to fail jobs.
+            self._write(text)
+
+    def bug(self, text: str, error: BaseException | None) -> None:
+        lines = traceback.format_exception(error) if error else []
+        self._write(f"A bug in pyrun: {text}\n{''.join(lines)}".rstrip())
+
+    def _write(self, text: str) -> None:
+        try:
+            print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=sys.stderr, flush=True)
+        except OSError:
+            pass  # A full disk is no reason to fail jobs.
 
 
 log = Log()
