@@ -10,6 +10,7 @@ import os
 import resource
 import sys
 
+from pyrun.orted import snapshot
 from pyrun.orted.inside.descriptors import close_all_but
 from pyrun.orted.inside.orders import PMI_FD
 
@@ -30,8 +31,10 @@ def silence(*descriptors: int) -> None:
     os.close(null)
 
 
-def prepare() -> EarlyShepherd:
+def prepare(resident: bool = False) -> EarlyShepherd:
     gc.disable()  # Imports make no garbage. `running.run` turns it on again.
+    if resident:
+        snapshot.take()
     ours, theirs = (end.detach() for end in _socket.socketpair())
     pid = os.fork()
     if not pid:

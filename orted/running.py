@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import uvloop
 
+from pyrun.orted import snapshot
 from pyrun.orted.inside.descendants import become_subreaper
 from pyrun.orted.inside.signals import survive_all
 from pyrun.protocol.errors import REFUSED, PyrunError
@@ -45,6 +46,7 @@ def run(main: Coroutine[Any, Any, None], name: bytes) -> NoReturn:
     except BaseException as error:
         log.bug("It ends this daemon.", error)
     finally:
+        snapshot.remove()
         os._exit(status)
 
 

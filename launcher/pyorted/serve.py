@@ -108,7 +108,7 @@ def _node_name(name: str | None) -> str:
 
 def _serve_head(create: Create, hosts_ranks: bool) -> NoReturn:
     manager = ServiceManager()
-    shepherd = early.prepare()
+    shepherd = early.prepare(resident=True)
     from pyrun.orted import running
     from pyrun.orted.head import main as head
     from pyrun.orted.node.shepherds import ShepherdPool
@@ -135,7 +135,7 @@ def _serve_node(contact_file: str, name: str, slots: int | None) -> NoReturn:
     if os.path.exists(contact_file):  # One that the head has yet to write is waited for.
         read_contact(contact_file)
     manager = ServiceManager()
-    shepherd = early.prepare()
+    shepherd = early.prepare(resident=True)
     from pyrun.orted import running
     from pyrun.orted.node.main import serve_joined
 
