@@ -15,7 +15,7 @@ _HEAD_FD = 3
 _PATIENCE = 60.0  # Seconds, for a head that is busy with a large job.
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[1:]; "
-    f"from pyrun.orted.head.boot import become_head; become_head({_HEAD_FD})"
+    f"from pyrun.orted.head.boot import become_head; become_head({_HEAD_FD}, %s)"
 )
 
 
@@ -64,7 +64,7 @@ def _authenticate(channel: Channel, universe: str, timeout: float) -> None:
             )
 
 
-def start_head(stderr: int = 2) -> tuple[Channel, int]:
+def start_head(stderr: int = 2, resident: bool = False) -> tuple[Channel, int]:
     """A new head, which waits for Create, and its pid. The caller reaps it, after closing."""
     ours, theirs = socket.socketpair()
     with theirs, socket.socket(fileno=os.dup(theirs.fileno())) as other:
@@ -74,7 +74,7 @@ def start_head(stderr: int = 2) -> tuple[Channel, int]:
         actions.append((os.POSIX_SPAWN_DUP2, source.fileno(), _HEAD_FD))
         # The head must find pyrun as we did, but none of the user's modules in our directory.
         path = [entry for entry in sys.path if entry not in ("", os.getcwd())]
-        argv = [sys.executable, "-c", _BOOT, *path]
+        argv = [sys.executable, "-c", _BOOT % resident, *path]
         pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=actions)
     return Channel(ours, "the head"), pid
 

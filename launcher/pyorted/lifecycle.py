@@ -77,7 +77,7 @@ def start(
         want_steps=verbose,
     )
     path, descriptor = _open_log(name, log)
-    channel, pid = client.start_head(descriptor)
+    channel, pid = client.start_head(descriptor, resident=True)
     with closing(channel):
         try:
             channel.send(create)

@@ -6,12 +6,12 @@ import sys
 from pyrun.orted import early
 
 
-def become_head(descriptor: int) -> None:
+def become_head(descriptor: int, resident: bool = False) -> None:
     """Serve the creator at the other end of this socket. Never returns."""
     try:
         early.keep_only(descriptor)
         os.set_inheritable(descriptor, False)
-        shepherd = early.prepare()
+        shepherd = early.prepare(resident)
         from pyrun.orted.head.main import main
 
         main(descriptor, shepherd)

@@ -11,7 +11,7 @@ IMPORTED = "pyrun-daemon: imported"
 
 def main(start: dict[str, Any]) -> None:
     _take_after(*start["origin"])
-    shepherd = early.prepare()
+    shepherd = early.prepare(start.get("resident", False))
     from pyrun.orted.node.main import run_started
 
     print(IMPORTED, file=sys.stdout, flush=True)

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pyrun.orted import snapshot
 from pyrun.orted.launchers import LAUNCHERS, LaunchRequest
 from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.running import background
@@ -168,6 +169,7 @@ class Bootstrap:
             # The same interpreter must find pyrun as we did, with no variable to tell it.
             "path": [] if self.terms.settings.remote_python else sys.path,
             "time_left": self._time_left(),
+            "resident": snapshot.wanted,
         }
 
     def _time_left(self) -> float:

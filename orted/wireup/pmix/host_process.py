@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Callable
 
+from pyrun.orted import snapshot
 from pyrun.orted.inside.signals import FAULTS, FOR_RANKS
 from pyrun.orted.node import shepherds
 from pyrun.orted.running import background
@@ -45,7 +46,8 @@ class HostProcess:
                 (os.POSIX_SPAWN_DUP2, stderr.fileno(), 1),
                 (os.POSIX_SPAWN_DUP2, stderr.fileno(), 2),
             ]
-            argv, env = [sys.executable, "-P", "-c", _BOOT, *sys.path], os.environ | library.env
+            argv = [sys.executable, "-P", "-c", _BOOT, *snapshot.python_path()]
+            env = os.environ | library.env
             # A scheduler may signal every process of a job. It stays until the daemon is gone.
             deaf = FOR_RANKS | FAULTS
             self.pid = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsigmask=deaf)
