@@ -181,8 +181,7 @@ def kill(jobs: tuple[int, ...], word: str, universe: str | None, as_json: bool) 
         raise UsageError(f"There is no job {wrong[0]}.", "`pyorted ps` lists the jobs.")
     request = status.KillJob if number in _ENDING else status.SignalJob
     done, missing = [], []
-    with universes.connect(universe) as head:
-        universes.ask(head, status.GetStatus())  # The grace period is the job's: no timeout below.
+    with universes.watched(universe) as head:  # The grace period is the job's: no timeout below.
         # The latest first, or the end of each would start the next that waits.
         for job in sorted(set(jobs), reverse=True):
             try:

@@ -29,7 +29,9 @@ from pyrun.mappers.request import read_placement
 from pyrun.protocol import local
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.client import Create, Ready, Starting, Step
-from pyrun.protocol.errors import DisconnectedError, UsageError, WaitTimeoutError
+from pyrun.protocol.contact import read_contact
+from pyrun.protocol.errors import DisconnectedError, PyrunError, UsageError, WaitTimeoutError
+from pyrun.protocol.hello import OtherProtocolError
 from pyrun.protocol.hostlist import fold
 from pyrun.protocol.notices import Notice
 from pyrun.protocol.phrases import counted
@@ -73,10 +75,11 @@ def start(
         read_settings(given, os.environ),
         resident=True,
         detached=True,
-        contact_file=contact_file and os.path.abspath(contact_file),
+        contact_file=contact_file and absolute(contact_file),
         want_steps=verbose,
     )
     path, descriptor = _open_log(name, log)
+    _leave_deleted_directory()
     channel, pid = client.start_head(descriptor, resident=True)
     with closing(channel):
         try:
@@ -85,6 +88,7 @@ def start(
         except BaseException:
             with suppress(ChildProcessError, ProcessLookupError):  # If SIGCHLD is ignored.
                 os.kill(pid, signal.SIGTERM)
+                os.kill(pid, signal.SIGCONT)
                 os.waitpid(pid, 0)
             raise
         found: Status = universes.ask(channel, GetStatus())
@@ -93,6 +97,24 @@ def start(
     else:
         slots = counted(sum(node.slots for node in found.nodes), "slot")
         show(f"The universe {name} is ready, with {slots} on {counted(len(found.nodes), 'node')}.")
+
+
+def absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:
+        raise UsageError(
+            f"{path} is relative to the current directory, which has been deleted.",
+            "Change to a directory that exists, or give the whole path.",
+        ) from None
+
+
+def _leave_deleted_directory() -> None:
+    """A universe needs none: each job brings its own."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        os.chdir("/")
 
 
 def _open_log(name: str, path: str | None) -> tuple[str, int]:
@@ -206,13 +228,16 @@ def _details(found: Status) -> list[str]:
 )
 @json_option
 def stop(universe: str | None, force: bool, as_json: bool) -> None:
-    """End a universe and its jobs, and return when all of it is gone."""
+    """End a universe and its jobs, and return when all of it is gone.
+
+    On the head's host, this also works for a universe that another release of pyrun started.
+    """
     if not universe:
         raise UsageError("No universe is named.", "Give its name: `pyorted status` lists them.")
     name = universes.resolve(universe)
     pid = _kill(name) if force else _ask_to_stop(name)
-    while pid and _is_alive(pid):  # Its name is free only once it has exited.
-        time.sleep(0.005)
+    if pid:
+        _await_exit(name, pid)  # Its name is free only then.
     if as_json:
         show_json({"universe": name, "state": "stopped"})
     else:
@@ -221,38 +246,89 @@ def stop(universe: str | None, force: bool, as_json: bool) -> None:
 
 def _ask_to_stop(name: str) -> int:
     """Returns the head's pid, or 0 if it is out of our sight."""
-    with universes.connect(name) as channel:
-        pid = local.peer_pid(channel.connection)
-        try:
-            universes.ask(channel, StopUniverse())
-            while True:
-                channel.receive()
-        except DisconnectedError:
-            return 0 if pid == os.getpid() else pid  # Our own tunnel to another host.
-        except WaitTimeoutError as error:
-            raise WaitTimeoutError(
-                error.message, f"Kill it with `pyorted stop --force {name}`."
-            ) from None
+    try:
+        with universes.watched(name) as channel:
+            pid = local.peer_pid(channel.connection)
+            with suppress(DisconnectedError):
+                universes.ask(channel, StopUniverse())
+                while True:
+                    channel.receive()
+        return 0 if pid == os.getpid() else pid  # Our own tunnel to another host.
+    except OtherProtocolError:
+        if pid := _signal_head(name, signal.SIGTERM):  # It means the same in every release.
+            return pid
+        raise
+    except DisconnectedError:  # To a contact file's addresses, another protocol is no connection.
+        if (here := _name_on_this_host(name)) and _has_other_protocol(here):
+            return _ask_to_stop(here)
+        raise
 
 
 def _kill(name: str) -> int:
     """Without a word to the head, which may hang, or have a secret that we have lost."""
-    pid = 0
-    if "/" not in name and (connection := local.connect("head", name)):
-        with closing(connection):
-            pid = local.peer_pid(connection)
+    if pid := _signal_head(name, signal.SIGKILL):
+        return pid
+    if _is_contact_file(name):
+        name = read_contact(name).universe
     else:
         client.connect(name).close()  # It raises if there is no such universe.
-    if not pid:
-        raise UsageError("--force needs the head's process.", "Run it on the head's host.")
-    with suppress(ProcessLookupError):  # It was stopping already.
-        os.kill(pid, signal.SIGKILL)
+    raise UsageError(
+        "--force needs the head's process.",
+        f"Run `pyorted stop --force {name}` on the head's host.",
+    )
+
+
+def _signal_head(name: str, number: int) -> int:
+    """Returns its pid, or 0 if no process within our sight holds that name."""
+    if "/" in name or not (connection := local.connect("head", name)):
+        return 0
+    with closing(connection):
+        pid = local.peer_pid(connection)
+    if pid:
+        with suppress(ProcessLookupError):  # It was stopping already.
+            os.kill(pid, number)
     return pid
 
 
-def _is_alive(pid: int) -> bool:
+def _is_contact_file(name: str) -> bool:
+    return "/" in name or (os.path.isfile(name) and name not in local.names("head"))
+
+
+def _name_on_this_host(name: str) -> str | None:
+    """That of a contact file's universe, if all its addresses are this host's."""
+    from pyrun.protocol.addresses import is_own_address
+
+    if not _is_contact_file(name):
+        return None
+    contact = read_contact(name)
+    return contact.universe if all(map(is_own_address, contact.addresses)) else None
+
+
+def _has_other_protocol(name: str) -> bool:
+    try:
+        client.connect(name, universes.ANSWER_TIMEOUT).close()
+    except PyrunError as error:
+        return isinstance(error, OtherProtocolError)
+    return False
+
+
+def _await_exit(name: str, pid: int) -> None:
+    last_ran = time.monotonic()
+    while (state := _process_state(pid)) not in ("", "Z", "X"):
+        if state not in ("T", "t"):
+            last_ran = time.monotonic()
+        elif time.monotonic() > last_ran + universes.ANSWER_TIMEOUT:
+            raise WaitTimeoutError(
+                f"The head of {name} is suspended, and cannot end.",
+                f"Continue it with `kill -CONT {pid}`, or use `pyorted stop --force {name}`.",
+            )
+        time.sleep(0.005)
+
+
+def _process_state(pid: int) -> str:
+    """The letter that ps shows, or none if it is gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as stat:
-            return stat.read().rpartition(b")")[2].split()[:1] not in ([], [b"Z"], [b"X"])
+            return stat.read().rpartition(b")")[2].strip()[:1].decode()
     except OSError:
-        return False
+        return ""

@@ -22,7 +22,6 @@ from pyrun.launcher.pyorted.display import (
 )
 from pyrun.protocol.errors import DisconnectedError, UsageError
 from pyrun.protocol.job import portable
-from pyrun.protocol.status import GetStatus
 from pyrun.rank.compound import Entry
 from pyrun.rank.link import BlockingLine
 from pyrun.rank.names import Names, value_in
@@ -36,8 +35,7 @@ _keys_option = click.option(
 
 @contextmanager
 def _line(universe: str | None) -> Iterator[BlockingLine]:
-    with universes.connect(universe) as head:
-        universes.ask(head, GetStatus())  # A line would wait for a head that hangs for ever.
+    with universes.watched(universe) as head:
         yield BlockingLine(lambda: head)
 
 

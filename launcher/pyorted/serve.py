@@ -9,7 +9,7 @@ import click
 from pyrun.client.settings import MAX_NUMBER, read_settings
 from pyrun.launcher.options.daemon_flags import DAEMON_FLAGS
 from pyrun.launcher.options.reader import Options
-from pyrun.launcher.pyorted.lifecycle import contact_file_option
+from pyrun.launcher.pyorted.lifecycle import absolute, contact_file_option
 from pyrun.launcher.pyorted.pyrun_flags import CommandWithFlags
 from pyrun.orted import early
 from pyrun.protocol import local
@@ -70,7 +70,7 @@ def serve(
             {"--head-only": head_only, "--names-only": names_only},
             {flag.names[0]: source(flag.key) is typed for flag in _HEAD_FLAGS},
         )
-        _serve_node(os.path.abspath(join), _node_name(node_name), slots)
+        _serve_node(absolute(join), _node_name(node_name), slots)
     if not contact_file and (name is None or head_only or names_only):
         raise UsageError(
             "Nothing could reach this daemon without a contact file.",
@@ -89,7 +89,7 @@ def serve(
         read_settings(given, os.environ).replace(launcher=None),
         resident=True,
         detached=True,
-        contact_file=contact_file and os.path.abspath(contact_file),
+        contact_file=contact_file and absolute(contact_file),
         names_only=names_only,
     )
     _serve_head(create, hosts_ranks)

@@ -1,8 +1,10 @@
 """Which universe a tool is meant for, and the connection to its head."""
 
 import os
+import socket
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -12,16 +14,25 @@ from pyrun.client import heads as client
 from pyrun.launcher.display.messages import printable, write_text
 from pyrun.protocol import local
 from pyrun.protocol.channel import Channel
-from pyrun.protocol.errors import DisconnectedError, NotFoundError, PyrunError, UsageError
+from pyrun.protocol.errors import (
+    DisconnectedError,
+    NotFoundError,
+    PyrunError,
+    UsageError,
+    WaitTimeoutError,
+)
 from pyrun.protocol.record import Record
+from pyrun.protocol.status import GetStatus
 
 T = TypeVar("T")
 Command = Callable[..., Any]
 
 ANSWER_TIMEOUT = 15.0
 NONE_RUNNING = "No universe of yours is running on this host."
+IF_IT_HANGS = "If it hangs, kill it with `pyorted stop --force NAME` on its host."
 _MOST_LISTED = 8
 _COMPLETION_TIMEOUT = 1.0
+_PROBE_INTERVAL = 2.0
 
 
 def resolve(universe: str) -> str:
@@ -64,7 +75,45 @@ def connect(universe: str | None, timeout: float = ANSWER_TIMEOUT) -> "closing[C
 
 
 def ask(channel: Channel, request: Record, timeout: float | None = ANSWER_TIMEOUT) -> Any:
-    return client.ask(channel, request, timeout)
+    try:
+        return client.ask(channel, request, timeout)
+    except WaitTimeoutError as error:
+        raise WaitTimeoutError(error.message, error.remedy or IF_IT_HANGS) from None
+
+
+@contextmanager
+def watched(universe: str | None) -> Iterator[Channel]:
+    """A connection for waits of any length. They end in an error if the head stops answering."""
+    name, done = choose(universe), threading.Event()
+    silence: list[WaitTimeoutError] = []
+
+    def keep_asking() -> None:
+        try:
+            while not done.wait(_PROBE_INTERVAL):
+                ask(probe, GetStatus())
+        except WaitTimeoutError as error:
+            silence.append(error)
+            _wake(channel)
+        except PyrunError:
+            pass  # The head has gone, which the other connection shows too.
+
+    with connect(name) as channel, connect(name) as probe:
+        watcher = threading.Thread(target=keep_asking, daemon=True)
+        watcher.start()
+        try:
+            yield channel
+        finally:
+            done.set()
+            _wake(probe)
+            watcher.join()
+            if silence:
+                raise silence[0]
+
+
+def _wake(channel: Channel) -> None:
+    """End another thread's wait on it."""
+    with suppress(OSError):
+        channel.connection.shutdown(socket.SHUT_RDWR)
 
 
 def survey(universe: str | None, look: Callable[[Channel], T]) -> Iterator[T]:
@@ -77,7 +126,7 @@ def survey(universe: str | None, look: Callable[[Channel], T]) -> Iterator[T]:
             if universe:
                 raise
             if not isinstance(error, NotFoundError | DisconnectedError):  # Ended since the listing.
-                write_text(f"pyorted: Left out {name}. {printable(error.message)}\n")
+                write_text(f"pyorted: Left out {name}. {printable(str(error))}\n")
         else:
             yield found
 
