@@ -4,12 +4,15 @@ docs/report.md describes the fields. Adding one keeps FORMAT; any other change r
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.phrases import signal_name
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, JobResult
+
+if TYPE_CHECKING:
+    from pyrun.protocol.stacks import Frame, StackGroup, Stacks
 
 FORMAT = 1
 
@@ -77,24 +80,73 @@ def _attempt(result: JobResult, maps: Mapping[int, JobMap]) -> dict[str, Any]:
         "started": result.started if maps else None,
         "ended": result.ended,
         "failures": list(map(_failure, result.failures)),
-        "ranks": [_plain(each) for each in ranks if each.job == result.job],
-        "spawned": [_plain(each) for each in ranks if each.job != result.job],
-        "stacks": _plain(result.stacks),
-        "notes": _plain(result.notes),
+        "ranks": [_rank(each) for each in ranks if each.job == result.job],
+        "spawned": [_rank(each) for each in ranks if each.job != result.job],
+        "stacks": [stacks_document(cast("Stacks", each)) for each in result.stacks],
+        "notes": [{"text": note.text, "hosts": note.hosts} for note in result.notes],
+    }
+
+
+def _rank(outcome: RankOutcome) -> dict[str, Any]:
+    return {
+        "job": outcome.job,
+        "rank": outcome.rank,
+        "host": outcome.host,
+        "state": outcome.state,
+        "pid": outcome.pid,
+        "returncode": outcome.returncode,
+        "started": outcome.started,
+        "ended": outcome.ended,
+        "peak_memory": outcome.peak_memory,
     }
 
 
 def _failure(failure: Failure) -> dict[str, Any]:
     return {
-        **_plain(failure),
+        "kind": failure.kind,
+        "status": failure.status,
+        "time": failure.time,
+        "job": failure.job,
+        "ranks": list(failure.ranks),
+        "hosts": list(failure.hosts),
         "pid": failure.pid or None,
         "signal": signal_name(failure.signal) if failure.signal else None,
+        "detail": failure.detail,
+        "remedy": failure.remedy,
         "tail": failure.tail.decode(errors="replace"),
     }
 
 
-def _plain(value: Any) -> Any:
-    """Records as dicts, at any depth."""
-    if isinstance(value, Record):
-        return {name: _plain(getattr(value, name)) for name in value._fields}
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+def stacks_document(stacks: "Stacks") -> dict[str, Any]:
+    """As in a report, and in `pyorted stack --json`."""
+    return {
+        "job": stacks.job,
+        "size": stacks.size,
+        "groups": list(map(_group, stacks.groups)),
+        "waits": [
+            {"place": wait.place, "absent": wait.absent, "hosts": wait.hosts, "exact": wait.exact}
+            for wait in stacks.waits
+        ],
+        "silent": stacks.silent,
+    }
+
+
+def _group(group: "StackGroup") -> dict[str, Any]:
+    return {
+        "ranks": group.ranks,
+        "hosts": group.hosts,
+        "pid": group.pid,
+        "program": group.program,
+        "states": group.states,
+        "tool": group.tool,
+        "frames": _frames(group.frames),
+        "threads": list(map(_frames, group.threads)),
+        "note": group.note,
+    }
+
+
+def _frames(frames: "list[Frame]") -> list[dict[str, Any]]:
+    return [
+        {"function": each.function, "file": each.file, "line": each.line, "source": each.source}
+        for each in frames
+    ]

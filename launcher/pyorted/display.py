@@ -8,13 +8,11 @@ import shutil
 import signal
 import sys
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import click
 
 from pyrun.launcher.display.messages import printable, write_all
 from pyrun.protocol.errors import PyrunError
-from pyrun.protocol.record import Record
 
 _STDOUT = 1
 _GAP = "  "
@@ -34,11 +32,7 @@ def show(*lines: str) -> None:
 
 
 def show_json(document: object, indent: int | None = 2) -> None:
-    show(json.dumps(document, indent=indent, default=fields))
-
-
-def fields(record: Record) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in record._fields}
+    show(json.dumps(document, indent=indent))
 
 
 def cell(value: object) -> str:

@@ -25,7 +25,12 @@ def info(as_json: bool) -> None:
         "launchers": LAUNCHERS,
     }
     if as_json:
-        listings = {key: framework.listing() for key, framework in frameworks.items()}
+        listings = {
+            key: [
+                {"name": c.name, "package": c.package, "summary": c.summary} for c in each.listing()
+            ]
+            for key, each in frameworks.items()
+        }
         show_json({"release": RELEASE, "protocol": PROTOCOL, "python": sys.executable, **listings})
         return
     lines = [f"pyrun {RELEASE}, protocol {PROTOCOL}"]

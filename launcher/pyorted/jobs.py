@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import click
 
 from pyrun.launcher.display.messages import printable, write_text
-from pyrun.launcher.pyorted import universes
+from pyrun.launcher.pyorted import documents, universes
 from pyrun.launcher.pyorted.display import (
     cell,
     duration,
-    fields,
     json_option,
     screen_width,
     show,
@@ -84,8 +83,8 @@ def _list(head: Channel, most_queued: int | None) -> Listing:
 
 def _documents(listing: Listing) -> Iterator[dict[str, Any]]:
     for job in listing.jobs.jobs:
-        ranks = [{"host": host, **fields(rank)} for host, rank in listing.ranks.get(job.job, ())]
-        yield {"universe": listing.universe, **fields(job), "ranks": ranks}
+        ranks = [documents.rank(*each) for each in listing.ranks.get(job.job, ())]
+        yield {"universe": listing.universe, **documents.job(job), "ranks": ranks}
 
 
 def age(job: status.JobStatus, now: float) -> str:

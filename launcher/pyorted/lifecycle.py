@@ -13,7 +13,7 @@ from pyrun.launcher.display.messages import STDERR, printable, say, write_text
 from pyrun.launcher.options.daemon_flags import DAEMON_FLAGS
 from pyrun.launcher.options.placement_flags import HOST_FLAGS, placement_options
 from pyrun.launcher.options.reader import Options
-from pyrun.launcher.pyorted import universes
+from pyrun.launcher.pyorted import documents, universes
 from pyrun.launcher.pyorted.display import (
     cell,
     duration,
@@ -93,7 +93,7 @@ def start(
             raise
         found: Status = universes.ask(channel, GetStatus())
     if as_json:
-        show_json(found)
+        show_json(documents.universe(found))
     else:
         slots = counted(sum(node.slots for node in found.nodes), "slot")
         show(f"The universe {name} is ready, with {slots} on {counted(len(found.nodes), 'node')}.")
@@ -165,7 +165,8 @@ def status(universe: str | None, as_json: bool) -> None:
     """
     found = list(universes.survey(universe, lambda head: universes.ask(head, GetStatus())))
     if as_json:
-        show_json(found[0] if universe else {"universes": found})
+        each = list(map(documents.universe, found))
+        show_json(each[0] if universe else {"universes": each})
     elif universe:
         show(*_details(found[0]))
     elif found:

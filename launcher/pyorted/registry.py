@@ -9,10 +9,9 @@ from typing import Any
 
 import click
 
-from pyrun.launcher.pyorted import universes
+from pyrun.launcher.pyorted import documents, universes
 from pyrun.launcher.pyorted.display import (
     cell,
-    fields,
     json_option,
     screen_width,
     show,
@@ -83,11 +82,15 @@ def dump(segment: str | None, universe: str | None, as_json: bool) -> None:
         found = Registry(line).dump(segment)
     if as_json:
         segments = [
-            {**fields(each), "entries": _documents(found.entries[each.name])}
-            for each in found.segments
+            documents.segment(each, _documents(found.entries[each.name])) for each in found.segments
         ]
-        document = found._asdict() | {"segments": segments}
-        del document["entries"]
+        document = {
+            "size": found.size,
+            "limit": found.limit,
+            "segments": segments,
+            "triggers": list(map(documents.trigger, found.triggers)),
+            "subscriptions": list(map(documents.subscription, found.subscriptions)),
+        }
         show_json(document)
     else:
         show(*_dump_lines(found))
@@ -217,7 +220,12 @@ def watch(
         try:
             for seen, event in enumerate(events, 1):
                 if as_json:
-                    show_json(event._asdict() | {"values": plain(event.values)}, indent=None)
+                    what = {
+                        "kind": event.kind,
+                        "tokens": event.tokens,
+                        "values": plain(event.values),
+                    }
+                    show_json(what | {"job": event.job, "rank": event.rank}, indent=None)
                 else:
                     values = " ".join(f"{key}={value!r}" for key, value in event.values.items())
                     show(cell(f"{event.kind:<7}  {' '.join(event.tokens)}  {values}"))
@@ -236,8 +244,7 @@ def names(universe: str | None, as_json: bool) -> None:
     with _line(universe) as line:
         found = Names(line).names()
     if as_json:
-        documents = [fields(each) | {"value": plain(value_in(each))} for each in found]
-        show_json({"names": documents})
+        show_json({"names": [documents.name(each, plain(value_in(each))) for each in found]})
     else:
         rows = [[n.name, n.scope, n.run, n.job, n.rank, repr(value_in(n))] for n in found]
         heads, elastic = "NAME SCOPE UNIVERSE JOB RANK VALUE", ["NAME", "UNIVERSE", "VALUE"]

@@ -24,6 +24,7 @@ def stack(job: int | None, universe: str | None, as_json: bool) -> None:
     """
     from pyrun.launcher.display.page import Page
     from pyrun.launcher.display.stack_report import write_stacks
+    from pyrun.protocol.outcome import stacks_document
     from pyrun.protocol.phrases import counted
     from pyrun.protocol.stacks import TIME_LIMIT, GetStacks
 
@@ -34,7 +35,7 @@ def stack(job: int | None, universe: str | None, as_json: bool) -> None:
         job = job or _only_running(listed)
         stacks = universes.ask(head, GetStacks(job), TIME_LIMIT + universes.ANSWER_TIMEOUT)
     if as_json:
-        show_json(stacks)
+        show_json(stacks_document(stacks))
         return
     page = Page(_STDOUT)
     command = f": {title(listed[job])}" if job in listed else ""

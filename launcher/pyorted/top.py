@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 import click
 
-from pyrun.launcher.pyorted import universes
+from pyrun.launcher.pyorted import documents, universes
 from pyrun.launcher.pyorted.display import (
     cell,
     clip,
     duration,
-    fields,
     json_option,
     screen_width,
     show,
@@ -95,16 +94,19 @@ def _document(view: View) -> dict[str, Any]:
     def node(each: status.NodeStatus) -> dict[str, Any]:
         usage = view.usage.get(each.name)
         measured = {
-            key: getattr(usage, key, None) for key in ("load", "memory", "memory_available")
+            "load": usage and usage.load,
+            "memory": usage and usage.memory,
+            "memory_available": usage and usage.memory_available,
         }
-        return {**fields(each), "cpu_percent": _rounded(view.node_cpu.get(each.name)), **measured}
+        cpu = _rounded(view.node_cpu.get(each.name))
+        return {**documents.node(each), "cpu_percent": cpu, **measured}
 
     def job(each: status.JobStatus) -> dict[str, Any]:
         cpu, memory = _rounded(view.job_cpu.get(each.job)), view.job_memory.get(each.job)
-        return {**fields(each), "cpu_percent": cpu, "memory": memory}
+        return {**documents.job(each), "cpu_percent": cpu, "memory": memory}
 
     nodes, jobs = list(map(node, view.status.nodes)), list(map(job, view.jobs.jobs))
-    return {**fields(view.status), "nodes": nodes, "jobs": jobs}
+    return {**documents.universe(view.status), "nodes": nodes, "jobs": jobs}
 
 
 def _rounded(percent: float | None) -> int | None:
