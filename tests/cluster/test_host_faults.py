@@ -115,15 +115,14 @@ def test_ctrl_c_ends_a_slow_start(cluster, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "name"),
-    [(["/run/own/true"], "/run/own/true"), (["-wdir", "/run/own", "true"], "/run/own")],
+    ("words", "name", "status"),
+    [(["/run/own/true"], "/run/own/true", 127), (["-wdir", "/run/own", "true"], "/run/own", 125)],
 )
-def test_a_missing_program_or_directory_names_the_hosts_that_lack_it(cluster, words, name):
+def test_a_missing_program_or_directory_names_the_hosts_that_lack_it(cluster, words, name, status):
     for host in "head", "node01":
         cluster.change(host, "mkdir /run/own; cp /bin/true /run/own", "rm -r /run/own")
     result = cluster.one_rank_each(4, "--fanout", 2)(words)
-    assert result.status in (125, 127)
-    result.expect(result.status, name, "node[02-04]")
+    result.expect(status, name, "node[02-04]")
 
 
 @pytest.mark.parametrize("host", [LEAF, INNER], ids=["leaf", "inner"])

@@ -80,9 +80,7 @@ def test_the_program_is_looked_for_on_the_jobs_own_path(pyrun, tmp_path):
 
 
 def test_a_missing_directory_is_named(pyrun):
-    result = pyrun("-wdir", "nowhere", "-np", 4, "true")
-    assert result.status in (125, 126, 127)
-    assert "nowhere" in result.stderr
+    pyrun("-wdir", "nowhere", "-np", 4, "true").expect(125, "nowhere", "--wdir")
 
 
 @every_way_of_python

@@ -99,9 +99,7 @@ def test_a_folder_is_not_a_program(pyrun, tmp_path):
 def test_a_missing_interpreter_is_told_apart_from_a_missing_script(pyrun, tmp_path):
     (tmp_path / "script").write_text("#!/no/such/shell\n")
     (tmp_path / "script").chmod(0o755)
-    result = pyrun("-np", 2, "./script")
-    assert result.status in (126, 127)
-    assert "interpreter" in result.stderr
+    pyrun("-np", 2, "./script").expect(126, "its interpreter was not found")
 
 
 def test_one_missing_program_ends_the_other_apps(pyrun):

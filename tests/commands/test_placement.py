@@ -9,6 +9,7 @@ import pytest
 
 from pyrun.mappers.machine import read_topology
 from pyrun.protocol.hostlist import fold_numbers
+from support.imports import PROFILE_IMPORTS, assert_not_loaded, imported
 from support.needs import need, need_hwloc
 
 GPUS = Path(__file__).parents[1] / "mappers/gpus.xml"
@@ -81,10 +82,10 @@ def test_each_rank_sees_its_own_gpus(pyrun):
 
 
 def test_a_plain_launch_reads_no_topology_and_loads_no_parser(pyrun):
-    said = pyrun.ok("-n", 2, "true", env={"PYTHONPROFILEIMPORTTIME": 1}).stderr
-    assert "pyrun.mappers.mapping" in said
-    for module in ("pyhwloc", "mappers.sysfs", "mappers.engine", "mappers.policies", "hostfile"):
-        assert module not in said
+    loaded = imported(pyrun.ok("-n", 2, "true", env=PROFILE_IMPORTS))
+    assert "pyrun.mappers.mapping" in loaded
+    ours = [f"pyrun.mappers.{name}" for name in ("sysfs", "engine", "policies", "hostfile")]
+    assert_not_loaded(loaded, "pyhwloc", *ours)
 
 
 def test_a_dry_run_draws_each_kind_of_node_once(pyrun):

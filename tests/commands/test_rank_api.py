@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from support.imports import assert_not_loaded
 from support.programs import python
 from support.ranks import aio_program, rank_program
 from support.ways import ways
@@ -328,10 +329,5 @@ def test_init_imports_nothing_heavy(pyrun):
     loaded = set(pyrun.ok("-np", 1, program).stdout.split())
     heavy = {"asyncio", "click", "dataclasses", "inspect", "json", "pathlib", "ssl", "threading"}
     assert "pyrun.rank.me" in loaded
-    assert not loaded & heavy
-    assert not loaded & {
-        "socket",
-        "pyrun.rank.registry",
-        "pyrun.protocol.jobmap",
-        "pyrun.client.heads",
-    }
+    ours = "pyrun.rank.registry", "pyrun.protocol.jobmap", "pyrun.client.heads"
+    assert_not_loaded(loaded, *heavy, "socket", *ours)

@@ -8,6 +8,7 @@ from subprocess import PIPE
 
 import pytest
 
+from support.imports import PROFILE_IMPORTS, assert_not_loaded, imported
 from support.programs import REPORT, python, shell
 from support.ways import every_way, every_way_of_python
 
@@ -142,11 +143,10 @@ def test_a_lone_rank_gets_pytorchs_variables_only_if_asked_for(pyrun, flags, wan
 
 
 def test_a_start_imports_nothing_heavy(pyrun):
-    result = pyrun.ok("-np", 2, "true", env={"PYTHONPROFILEIMPORTTIME": 1})
-    imported = [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
-    assert imported.count("asyncio") == 1  # By the head, and not by the client.
+    loaded = imported(pyrun.ok("-np", 2, "true", env=PROFILE_IMPORTS))
+    assert loaded.count("asyncio") == 1  # By the head, and not by the client.
     heavy = {"click", "cryptography", "dataclasses", "importlib.metadata", "pyhwloc", "rich"}
     heavy.add("hmac")  # A plain job has no use for the secret.
     if sys.version_info >= (3, 14):
         heavy.remove("dataclasses")  # asyncio imports it.
-    assert heavy.isdisjoint(imported)
+    assert_not_loaded(loaded, *heavy)

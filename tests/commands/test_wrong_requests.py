@@ -1,7 +1,9 @@
 """Requests that no client of ours would send cost only their sender."""
 
 import resource
-from contextlib import closing, suppress
+from contextlib import closing
+
+import pytest
 
 from pyrun.client.heads import connect
 from pyrun.launcher.options.command_line import parse
@@ -20,7 +22,7 @@ def wrong_specs(spec):
     (app,), placement = spec.apps, spec.placement
     hosts = [("a[", [(1,) + (None,) * 5]), ("a", [(HUGE, -1, None, None, 0, 0)]), ("", [])]
     policies = [
-        *({"map_by": "?"}, {"bind_to": "?"}, {"rank_by": "?"}, {"mapper": "?"}),
+        *({"map_by": "?"}, {"bind_to": "?"}, {"mapper": "?"}),
         *({"map_by": "seq"}, {"map_by": "rankfile"}, {"map_by": "core", "cpus_per_rank": -1}),
         *({"map_by": "node", "per_object": -1}, {"cpu_list": [-1]}, {"per_device": "?"}),
     ]
@@ -40,23 +42,35 @@ def wrong_specs(spec):
         *({"apps": []}, {"apps": [app, app]}, {"env": {"PATH": "\0"}}, {"umask": -1}),
         *({"limits": {99: (1, 1)}}, {"limits": {resource.RLIMIT_NOFILE: (0, 0)}}),
         *({"terminal": (-1, HUGE)}, {"stdin": -9}, {"stdin": HUGE}, {"master_port": -1}),
-        *({"grace": -1.0}, {"timeout": float("nan")}, {"timeout": 1e300}, {"max_restarts": -1}),
+        *({"timeout": 1e300}, {"max_restarts": -1}),
         *({"ship": [ShippedFile("", -1, b"")]}, {"name_server": b"?"}, {"no_env": ["?"]}),
     ]:
         yield spec.replace(**changes)
 
 
+def against_the_protocol(spec):
+    """The head hangs up on these, and on no others."""
+    unknown_order = spec.placement.replace(policy=Policy(rank_by="?"))
+    for changes in {"grace": -1.0}, {"timeout": float("nan")}, {"placement": unknown_order}:
+        yield client.Submit(1, spec.replace(**changes))
+    yield from (client.SubmitAlike(1, spec.apps, "", []), tree.StopRanks(1, 0, 9), client.Ready())
+
+
 def test_no_request_harms_another_job_or_keeps_a_slot(pyrun, tmp_path):
     spec = parse(["-np", "1", "true"], pyrun.env).spec
-    requests = [client.Submit(1, each) for each in wrong_specs(spec)]
-    requests += [client.SubmitAlike(1, spec.apps, "", []), tree.StopRanks(1, 0, 9), client.Ready()]
+    answered = [client.Submit(1, each) for each in wrong_specs(spec)]
+    forbidden = list(against_the_protocol(spec))
     with resident(pyrun, pretend("a:4")) as universe:
         bystander, _ = universe.running(until_told("go"))
-        for request in requests:
-            with closing(connect(universe.address)) as head, suppress(DisconnectedError):
+        for request in answered + forbidden:
+            with closing(connect(universe.address)) as head:
                 head.send(request)
-                while not isinstance(answer := head.receive(DEADLINE), client.Finished):
-                    assert answer, f"Nothing came of {request}."
+                if any(request is each for each in forbidden):
+                    with pytest.raises(DisconnectedError):
+                        head.receive(DEADLINE)
+                else:
+                    while not isinstance(answer := head.receive(DEADLINE), client.Finished):
+                        assert answer, f"Nothing came of {request}."
             assert bystander.running, f"{request}\n{bystander.so_far()}"
         until(lambda: len(universe.json("ps")["jobs"]) == 1, seen=lambda: universe.json("ps"))
         assert universe.nodes()["a"]["used"] == 1
