@@ -113,9 +113,12 @@ class Spawner:
             self._memory_cpus = cpus
 
     def _limit(self, number: int, soft: int, hard: int | None) -> None:
-        own = resource.getrlimit(number)
-        if own == (soft, hard):
-            return
+        try:
+            own = resource.getrlimit(number)
+        except ValueError:
+            return  # This host has no such limit.
+        if own == (soft, hard) or (number == resource.RLIMIT_NOFILE and 0 <= soft < 4):
+            return  # No caller can run with so few descriptors, and neither could we.
         hard = own[1] if hard is None else min(hard, own[1], key=_size)
         wanted = min(soft, hard, key=_size), hard
         if wanted != own:
