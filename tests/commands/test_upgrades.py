@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from pyrun.protocol.version import PROTOCOL, RELEASE
+from pyrun.protocol.version import RELEASE
 from support.programs import EXAMPLES, ROOT, python, send_modes_output, shell
-from support.universes import Universe, new_name, pretend, resident, until_told
+from support.universes import Universe, new_name, next_release, pretend, resident, until_told
 
 FOLDERS = "api", "launcher", "mappers", "orted", "protocol"
 PIP = "-m", "pip", "--quiet", "--disable-pip-version-check"
@@ -122,14 +122,6 @@ def test_a_universe_starts_with_a_tmpdir_that_does_not_exist(pyrun):
     with resident(pyrun) as universe:
         universe.pyrun.ok("-np", 1, "true")
         assert "Cannot" not in Path(universe.json("status")["log"]).read_text()
-
-
-def next_release(pyrun, command, *args):
-    code = (
-        f"import pyrun.protocol.version as v; v.PROTOCOL, v.RELEASE = {PROTOCOL + 1}, '99.0'; "
-        f"from pyrun.launcher.entry import {command}; {command}()"
-    )
-    return pyrun.spawn(sys.executable, "-c", code, args)
 
 
 @pytest.mark.parametrize("by_file", [False, True], ids=["name", "contact file"])

@@ -2,8 +2,11 @@
 
 import json
 import signal
+import sys
 import uuid
 from contextlib import contextmanager
+
+from pyrun.protocol.version import PROTOCOL
 
 from .programs import REPORT, shell
 from .runner import BIN
@@ -77,6 +80,15 @@ def name_server(runner):
     yield "--name-server", contact
     server.send_signal(signal.SIGTERM)
     server.finished()
+
+
+def next_release(pyrun, command, *args):
+    """Start pyrun or pyorted as a release with another protocol."""
+    code = (
+        f"import pyrun.protocol.version as v; v.PROTOCOL, v.RELEASE = {PROTOCOL + 1}, '99.0'; "
+        f"from pyrun.launcher.entry import {command}; {command}()"
+    )
+    return pyrun.spawn(sys.executable, "-c", code, args)
 
 
 def pretend(hosts):
