@@ -49,8 +49,14 @@ def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
         return 0
     if invocation.display.report is None or invocation.display.dry_run:
         return _open_session(invocation, own).run()
+    from contextlib import suppress
+
     from pyrun.launcher.report_file import run_and_report
 
+    folder = invocation.display.output_dir
+    if folder and os.path.normpath(folder) == os.path.dirname(invocation.display.report):
+        with suppress(OSError):  # Writing the report will tell.
+            os.makedirs(folder, exist_ok=True)
     return run_and_report(invocation.display.report, lambda: _open_session(invocation, own))
 
 

@@ -16,7 +16,7 @@ _HEAD_FD = 3
 PATIENCE = 60.0  # Seconds, for a head that is busy with a large job.
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[1:]; "
-    f"from pyrun.orted.head.boot import become_head; become_head({_HEAD_FD})"
+    f"from pyrun.orted.head.boot import become_head; become_head({_HEAD_FD}, %s)"
 )
 
 
@@ -65,18 +65,18 @@ def _authenticate(channel: Channel, universe: str, timeout: float) -> None:
             )
 
 
-def start_head(stderr: int = 2) -> tuple[Channel, int]:
+def start_head(stderr: int = 2, resident: bool = False) -> tuple[Channel, int]:
     """A new head, which waits for Create, and its pid. The caller reaps it, after closing."""
     ours, theirs = socket.socketpair()
     try:
         with theirs:
-            return Channel(ours, "the head"), _spawn_head(theirs, stderr)
+            return Channel(ours, "the head"), _spawn_head(theirs, stderr, resident)
     except OSError as error:
         ours.close()
         raise cannot_start("the head", error.strerror) from None
 
 
-def _spawn_head(theirs: socket.socket, stderr: int) -> int:
+def _spawn_head(theirs: socket.socket, stderr: int, resident: bool) -> int:
     with socket.socket(fileno=os.dup(theirs.fileno())) as other:
         # Old C libraries leave a descriptor that is dup2'ed onto itself closed on exec.
         source = other if theirs.fileno() == _HEAD_FD else theirs
@@ -84,7 +84,7 @@ def _spawn_head(theirs: socket.socket, stderr: int) -> int:
         actions.append((os.POSIX_SPAWN_DUP2, source.fileno(), _HEAD_FD))
         # The head must find pyrun as we did, but none of the user's modules in our directory.
         path = [entry for entry in search_path() if entry != _directory()]
-        argv = [sys.executable, "-c", _BOOT, *path]
+        argv = [sys.executable, "-c", _BOOT % resident, *path]
         return os.posix_spawn(argv[0], argv, os.environ, file_actions=actions)
 
 

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import click
 
 from pyrun.launcher.display.messages import printable, write_text
-from pyrun.launcher.pyorted import universes
+from pyrun.launcher.pyorted import documents, universes
 from pyrun.launcher.pyorted.display import (
     cell,
     duration,
-    fields,
     json_option,
     screen_width,
     show,
@@ -84,8 +83,8 @@ def _list(head: Channel, most_queued: int | None) -> Listing:
 
 def _documents(listing: Listing) -> Iterator[dict[str, Any]]:
     for job in listing.jobs.jobs:
-        ranks = [{"host": host, **fields(rank)} for host, rank in listing.ranks.get(job.job, ())]
-        yield {"universe": listing.universe, **fields(job), "ranks": ranks}
+        ranks = [documents.rank(*each) for each in listing.ranks.get(job.job, ())]
+        yield {"universe": listing.universe, **documents.job(job), "ranks": ranks}
 
 
 def age(job: status.JobStatus, now: float) -> str:
@@ -181,8 +180,7 @@ def kill(jobs: tuple[int, ...], word: str, universe: str | None, as_json: bool) 
         raise UsageError(f"There is no job {wrong[0]}.", "`pyorted ps` lists the jobs.")
     request = status.KillJob if number in _ENDING else status.SignalJob
     done, missing = [], []
-    with universes.connect(universe) as head:
-        universes.ask(head, status.GetStatus())  # The grace period is the job's: no timeout below.
+    with universes.watched(universe) as head:  # The grace period is the job's: no timeout below.
         # The latest first, or the end of each would start the next that waits.
         for job in sorted(set(jobs), reverse=True):
             try:

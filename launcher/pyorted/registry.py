@@ -9,10 +9,9 @@ from typing import Any
 
 import click
 
-from pyrun.launcher.pyorted import universes
+from pyrun.launcher.pyorted import documents, universes
 from pyrun.launcher.pyorted.display import (
     cell,
-    fields,
     json_option,
     screen_width,
     show,
@@ -22,7 +21,6 @@ from pyrun.launcher.pyorted.display import (
 )
 from pyrun.protocol.errors import DisconnectedError, UsageError
 from pyrun.protocol.job import portable
-from pyrun.protocol.status import GetStatus
 from pyrun.rank.compound import Entry
 from pyrun.rank.link import BlockingRpc
 from pyrun.rank.names import Names, value_in
@@ -35,9 +33,8 @@ _keys_option = click.option(
 
 
 @contextmanager
-def _line(universe: str | None) -> Iterator[BlockingRpc]:
-    with universes.connect(universe) as head:
-        universes.ask(head, GetStatus())  # A line would wait for a head that hangs for ever.
+def _rpc(universe: str | None) -> Iterator[BlockingRpc]:
+    with universes.watched(universe) as head:
         yield BlockingRpc(lambda: head)
 
 
@@ -81,15 +78,19 @@ def registry() -> None:
 @json_option
 def dump(segment: str | None, universe: str | None, as_json: bool) -> None:
     """Show the entries, triggers and subscriptions of one segment, or of all."""
-    with _line(universe) as line:
+    with _rpc(universe) as line:
         found = Registry(line).dump(segment)
     if as_json:
         segments = [
-            {**fields(each), "entries": _documents(found.entries[each.name])}
-            for each in found.segments
+            documents.segment(each, _documents(found.entries[each.name])) for each in found.segments
         ]
-        document = found._asdict() | {"segments": segments}
-        del document["entries"]
+        document = {
+            "size": found.size,
+            "limit": found.limit,
+            "segments": segments,
+            "triggers": list(map(documents.trigger, found.triggers)),
+            "subscriptions": list(map(documents.subscription, found.subscriptions)),
+        }
         show_json(document)
     else:
         show(*_dump_lines(found))
@@ -134,7 +135,7 @@ def get(
     as_json: bool,
 ) -> None:
     """Show the entries that have all of these tokens. Tokens and keys may hold * and ?."""
-    with _line(universe) as line:
+    with _rpc(universe) as line:
         entries = Registry(line).get(segment, tokens, keys=keys or None)
     if as_json:
         show_json({"entries": _documents(entries)})
@@ -174,7 +175,7 @@ def put(
       pyorted registry put config solver method=cg steps:=500
     """
     entry = Entry(sorted({token, *further}), dict(map(_setting, settings)))
-    with _line(universe) as line:
+    with _rpc(universe) as line:
         Registry(line).put(segment, *entry, overwrite=not no_overwrite, lifetime="universe")
     if as_json:
         show_json({"entries": _documents([entry])})
@@ -214,12 +215,17 @@ def watch(
     as_json: bool,
 ) -> None:
     """Print a line whenever an entry is added, changed or deleted, until the universe ends."""
-    with _line(universe) as line:
+    with _rpc(universe) as line:
         events = Registry(line).subscribe(segment, tokens, keys=keys or None, existing=existing)
         try:
             for seen, event in enumerate(events, 1):
                 if as_json:
-                    show_json(event._asdict() | {"values": plain(event.values)}, indent=None)
+                    what = {
+                        "kind": event.kind,
+                        "tokens": event.tokens,
+                        "values": plain(event.values),
+                    }
+                    show_json(what | {"job": event.job, "rank": event.rank}, indent=None)
                 else:
                     values = " ".join(f"{key}={value!r}" for key, value in event.values.items())
                     show(cell(f"{event.kind:<7}  {' '.join(event.tokens)}  {values}"))
@@ -235,11 +241,10 @@ def watch(
 @json_option
 def names(universe: str | None, as_json: bool) -> None:
     """List the names that are published in a universe, or at a name server."""
-    with _line(universe) as line:
+    with _rpc(universe) as line:
         found = Names(line).names()
     if as_json:
-        documents = [fields(each) | {"value": plain(value_in(each))} for each in found]
-        show_json({"names": documents})
+        show_json({"names": [documents.name(each, plain(value_in(each))) for each in found]})
     else:
         rows = [[n.name, n.scope, n.run, n.job, n.rank, repr(value_in(n))] for n in found]
         heads, elastic = "NAME SCOPE UNIVERSE JOB RANK VALUE", ["NAME", "UNIVERSE", "VALUE"]

@@ -213,3 +213,8 @@ def test_output_that_cannot_be_put_back_is_named(pyrun):
     go(pyrun)
     job.finished().expect(0, "is missing in rank.", "and 3 more")
     assert sorted(files(pyrun).values()) == [""] * 4 + ["hi\n"] * 16
+
+
+def test_the_report_may_go_into_a_folder_that_is_yet_to_be_made(pyrun):
+    pyrun.ok(LOGS, "--report", "logs/out.json", "-np", 1, "true")
+    assert status_in(pyrun.cwd / "logs/out.json") == 0
