@@ -49,9 +49,9 @@ FOR_EVER = 1e6
 
 
 class StandInRanks:
-    """Takes the place of a node's Part."""
+    """Takes the place of a node's LocalJob."""
 
-    def __init__(self, daemon, launch, up):
+    def __init__(self, daemon, launch, up, scope):
         self._job, self._up = launch.job, up
         self._count = len(launch.map.on(daemon.name))
 
@@ -67,9 +67,13 @@ class StandInRanks:
                 self._up(tree.Ended(self._job, 0, [], []))
                 self._up(tree.OutputEnded(self._job, 0))
 
+    def abandon(self, then):
+        then()
+
 
 class SimulatedDaemon(Daemon):
-    make_local_job = StandInRanks
+    def __init__(self, name, shepherds, root=False):
+        super().__init__(name, shepherds, root, make_local_job=StandInRanks)
 
     def info(self, address, slots=None):
         info = super().info(address, slots)

@@ -1,4 +1,4 @@
-"""The node daemon: it runs its own node's part of each job, and relays for the daemons below it.
+"""The node daemon: it runs its own node's ranks of each job, and relays for the daemons below it.
 
 The one in the head's process is the root of the tree, and is like any other, but that its parent
 is at the end of a MemoryLink. If the head's host is to run no ranks, its name is in no map.
@@ -11,19 +11,22 @@ import socket
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from pyrun.mappers.machine import count_cpus
 from pyrun.mappers.slurm_step import in_step
 from pyrun.orted.node.environment import NodeContext
+from pyrun.orted.node.isolation import IsolatedJob, JobOnNode, JobRelay, Up
 from pyrun.orted.node.local_job import LocalJob
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.node.signal_relay import HOLD
 from pyrun.orted.running import log
+from pyrun.orted.system.scope import Scope
 from pyrun.orted.tree.children import BEATS, MISSED_BEATS, Child, Children
 from pyrun.orted.tree.exchange import Exchange, Incoming, unreachable
-from pyrun.orted.tree.reduce import Member, Reduction
+from pyrun.orted.tree.reduce import Member
 from pyrun.protocol import membership, tree
 from pyrun.protocol.addresses import this_machine
 from pyrun.protocol.calls import Call, Routed
@@ -50,10 +53,20 @@ LAST_WORDS = 4.0  # Seconds after the grace period: helpers get their SIGTERM on
 _DISMISSAL = 10.0  # Seconds that the daemons below have to leave.
 
 
-class Daemon:
-    make_local_job = LocalJob
+MakeLocalJob = Callable[["Daemon", tree.Launch, Up, Scope], JobOnNode]
 
-    def __init__(self, name: str, shepherds: ShepherdPool, root: bool = False) -> None:
+
+class Daemon:
+    def __init__(
+        self,
+        name: str,
+        shepherds: ShepherdPool,
+        root: bool = False,
+        *,
+        make_local_job: MakeLocalJob = LocalJob,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        """A simulation gives stand-ins for the local jobs, and its own wall clock."""
         self.name = name
         self.root = root
         self.shepherds = shepherds
@@ -71,7 +84,10 @@ class Daemon:
         self.step_variables: dict[str, str | None] = {}
         self._loop = asyncio.get_running_loop()
         self._environ = {portable(name): portable(value) for name, value in os.environb.items()}
-        self._reductions: dict[int, Reduction] = {}
+        self._make_local_job = make_local_job
+        self._clock = clock
+        self._jobs: dict[int, IsolatedJob] = {}  # Those with ranks here.
+        self._relays: dict[int, JobRelay] = {}  # Those with ranks here or below.
         self._ports: dict[int, socket.socket] = {}
         self._services: set[str] = set()
         self._beating: asyncio.TimerHandle | None = None
@@ -80,7 +96,7 @@ class Daemon:
         self.exchange.handle(ReleasePort, lambda request, _: self._forget(request.job))
 
     def now(self) -> float:
-        return time.time() + self.clock_offset
+        return self._clock() + self.clock_offset
 
     def context_for(self, launch: tree.Launch) -> NodeContext:
         others = (
@@ -115,48 +131,45 @@ class Daemon:
         return self._detached
 
     def terminate(self) -> None:
-        """A scheduler or a service manager wants us gone: the head fails our jobs, which end well."""
+        """A scheduler or a service manager wants us gone. Our jobs get their grace period."""
         if not self.leaving:  # Slurm sends SIGTERM twice at its time limit.
             self.leaving = True
             self.parent.send(membership.Leaving(self.name, self.now()))
-            for local_job in self.local_jobs.values():
+            for local_job in self._jobs.values():
                 local_job.stop(signal.SIGTERM)
-            if not self.local_jobs:
+            if not self._jobs:
                 self._detach(None)
             elif not self.in_step:  # There, Slurm and the head say how long ranks may take.
                 self._loop.call_later(self._longest_grace() + LAST_WORDS, self._detach, None)
 
     def pass_on(self, number: int) -> None:
         """Slurm has sent us a signal, as the task of its step."""
-        for local_job in self.local_jobs.values():
+        for local_job in self._jobs.values():
             local_job.signal_from_step(number)
 
     async def outlast_parent(self) -> None:
         """When Slurm ends a job, it kills the head as soon as the batch script has exited, which
         a shell does at once. The ranks still get their time to save, as they would under srun."""
         self.children.drop_all()
-        await asyncio.sleep(HOLD if self.local_jobs else 0)
+        await asyncio.sleep(HOLD if self._jobs else 0)
         if self.leaving:
-            for job, reduction in self._reductions.items():
-                reduction.down(tree.Credit(job, reduction.attempt, 1 << 62))  # Or ranks block.
-            deadline = self._loop.time() + self._longest_grace()
-            while self._loop.time() < deadline and not all(
-                p.ended for p in self.local_jobs.values()
-            ):
-                await asyncio.sleep(HOLD / 4)
+            for job, relay in self._relays.items():
+                relay.down(tree.Credit(job, relay.attempt, 1 << 62))  # Or ranks block.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._longest_grace()):
+                    for local_job in list(self._jobs.values()):
+                        await local_job.ended.wait()
 
     def _longest_grace(self) -> float:
-        return max(
-            (local_job.launch.spec.grace for local_job in self.local_jobs.values()), default=0
-        )
+        return max((local_job.launch.spec.grace for local_job in self._jobs.values()), default=0)
 
     def abandon_jobs(self) -> None:
         """Kill all ranks here, and forget all jobs: the head has given them up, or is gone."""
         if self._beating:
             self._beating.cancel()
-        for job in [*self.local_jobs, *self._ports]:
+        for job in [*self._jobs, *self._ports]:
             self._forget(job)
-        self._reductions.clear()
+        self._relays.clear()
         self.exchange.lose()
 
     async def leave(self, for_good: bool) -> None:
@@ -180,13 +193,13 @@ class Daemon:
         if not self.root:
             self._missed = 0 if self.parent.heard else self._missed + 1
             self.parent.heard = False
-            self.parent.send(membership.Ping(time.time()))
+            self.parent.send(membership.Ping(self._clock()))
             if self._missed >= MISSED_BEATS:
                 self.parent.abort("Nothing was heard from it.")
 
     def _set_clock(self, pong: membership.Pong) -> None:
         """The answer was given between our ping and now. A clock that fits that is left alone."""
-        least, most = pong.answered - time.time(), pong.answered - pong.sent
+        least, most = pong.answered - self._clock(), pong.answered - pong.sent
         self.clock_offset = min(max(self.clock_offset, least), most)
 
     # Messages.
@@ -195,10 +208,10 @@ class Daemon:
         if isinstance(message, tree.Launch):
             self._launch(message)
         elif isinstance(message, tree.JobMessage):
-            if reduction := self._reduction_for(message):
-                reduction.down(message)
+            if relay := self._relay_for(message):
+                relay.down(message)
                 if isinstance(message, tree.Forget):
-                    del self._reductions[message.job]
+                    del self._relays[message.job]
                     self._forget(message.job)
         elif isinstance(message, Routed):
             self._route(message, came_down=True)
@@ -209,8 +222,8 @@ class Daemon:
 
     def _from_child(self, child: Child, message: Record) -> None:
         if isinstance(message, tree.JobMessage):
-            if reduction := self._reduction_for(message):
-                reduction.up(child, message)
+            if relay := self._relay_for(message):
+                relay.up(child, message)
         elif isinstance(message, Routed):
             self._route(message)
         elif isinstance(message, membership.Ping):
@@ -237,8 +250,8 @@ class Daemon:
         log(f"Lost {child.name}. {reason}")
         if not (self.bootstrap and self.bootstrap.lose(child, reason)):
             self._report_lost(membership.NodesLost(list(child.names), reason, self.now()))
-        for reduction in list(self._reductions.values()):
-            reduction.drop(child)
+        for relay in list(self._relays.values()):
+            relay.drop(child)
 
     def _report_lost(self, lost: membership.NodesLost) -> None:
         self.parent.send(lost)
@@ -253,50 +266,45 @@ class Daemon:
     # Jobs.
 
     def _launch(self, launch: tree.Launch) -> None:
-        job, stdin = launch.job, launch.spec.stdin
+        relay = self._relays[launch.job] = JobRelay(launch, self.name, self.now, self.parent.send)
+        relay.scope.run(self._spread, launch, relay)
+
+    def _spread(self, launch: tree.Launch, relay: JobRelay) -> None:
         members: list[Member] = list(self.children.with_ranks(launch.map))
         for child in members:
             child.send(launch)
+            relay.add(child)
         local_job = None
         if launch.map.index_of(self.name) is not None:
-            local_job = self.local_jobs[job] = self.make_local_job(
-                self, launch, partial(self._from_local_job, job)
-            )
+            local_job = IsolatedJob(launch, self.name, self.now, relay)
             members.append(local_job)
+        stdin = launch.spec.stdin
         readers = members if stdin == STDIN_ALL else []
         if 0 <= stdin < launch.map.size:
             reader = self.children.routes.get(host := launch.map.host_of(stdin))
             readers = [
                 each for each in members if each is (local_job if host == self.name else reader)
             ]
-        reduction = self._reductions[job] = Reduction(
-            job, launch.attempt, members, readers, self.parent.send, self.window
-        )
+        relay.open(members, readers, self.window)
         if local_job:
-            local_job.start()
+            relay.add(local_job)
+            self._jobs[launch.job] = local_job
+            local_job.start(partial(self._make_local_job, self, launch))
             if self.leaving:
                 local_job.stop(signal.SIGTERM)
         elif not members:  # Its nodes were lost while the launch was on its way.
-            reduction.down(launch)
+            relay.down(launch)
 
-    def _reduction_for(self, message: tree.JobMessage) -> Reduction | None:
-        reduction = self._reductions.get(message.job)
-        return reduction if reduction and reduction.attempt == message.attempt else None
-
-    def _from_local_job(self, job: int, message: Record) -> None:
-        if (
-            isinstance(message, tree.JobMessage)
-            and job in self.local_jobs
-            and job in self._reductions
-        ):
-            self._reductions[job].up(self.local_jobs[job], message)
+    def _relay_for(self, message: tree.JobMessage) -> JobRelay | None:
+        relay = self._relays.get(message.job)
+        return relay if relay and relay.attempt == message.attempt else None
 
     def _forget(self, job: int) -> None:
-        if local_job := self.local_jobs.pop(job, None):
+        if local_job := self._jobs.pop(job, None):
             local_job.send(tree.Forget(job, local_job.launch.attempt))
         if port := self._ports.pop(job, None):
             port.close()
-        if self.leaving and not self.local_jobs:
+        if self.leaving and not self._jobs:
             self._detach(None)
 
     def _reserve_port(self, request: ReservePort, call: Incoming) -> None:

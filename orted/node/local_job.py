@@ -19,6 +19,7 @@ from pyrun.orted.node.output import OutputReader, Stream
 from pyrun.orted.node.shepherds import Shepherd
 from pyrun.orted.node.signal_relay import HOLD, SignalRelay
 from pyrun.orted.node.stdin import StdinWriter
+from pyrun.orted.system.scope import Scope
 from pyrun.orted.wireup.collectives import Collectives
 from pyrun.orted.wireup.dialects import DIALECTS, Dialect
 from pyrun.orted.wireup.pmix.dialect import family_of
@@ -53,7 +54,10 @@ class LocalRank:
 
 
 class LocalJob:
-    def __init__(self, daemon: "Daemon", launch: tree.Launch, up: Callable[[Record], None]) -> None:
+    def __init__(
+        self, daemon: "Daemon", launch: tree.Launch, up: Callable[[Record], None], scope: Scope
+    ) -> None:
+        self.scope = scope
         self.daemon = daemon
         self.launch = launch
         self.job = launch.job
@@ -102,6 +106,7 @@ class LocalJob:
     # For the daemon.
 
     def start(self) -> None:
+        self.daemon.local_jobs[self.job] = self
         try:
             self._starter = Starter(self, self.daemon.context_for(self.launch))
             self._starter.check_scripts()
@@ -155,8 +160,6 @@ class LocalJob:
                 self._signals.forward(number)
             case tree.StopRanks(_, _, number, spare_helpers):
                 self.stop(number, spare_helpers)
-            case tree.Forget():
-                self._forget()
 
     def signal_from_step(self, number: int) -> None:
         """Slurm has sent the daemon a signal that is meant for the ranks."""
@@ -179,15 +182,16 @@ class LocalJob:
         if self.shepherd:
             self.shepherd.send(("stop" if stopping else "signal", number))
 
-    def _forget(self) -> None:
+    def abandon(self, then: Callable[[], None]) -> None:
         """Also when the daemon has lost its parent, and the ranks may still be running."""
-        self._up = lambda _: None
+        del self.daemon.local_jobs[self.job]
         self.stop(signal.SIGKILL)
         self.collectives.close()
         self.stdin.close_all()
         self.output.close()
         while self.dialects:
             self.dialects.pop().close()
+        then()
 
     # From the shepherd.
 
