@@ -18,6 +18,11 @@ def portable(text: str | bytes) -> str:
     return os.fsencode(text).decode("utf-8", "surrogateescape")
 
 
+def raw(text: str) -> bytes:
+    """The bytes that `portable` text stands for."""
+    return text.encode("utf-8", "surrogateescape")
+
+
 def initial_environment() -> dict[str, str]:
     """The variables that this process was started with; Python adds LC_CTYPE to os.environ."""
     with open("/proc/self/environ", "rb", buffering=0) as file:
@@ -79,3 +84,7 @@ class JobSpec(Record):
     want_returned: bool = False  # Ranks get the stream tree.RETURNED, and none gets stdin.
     want_steps: bool = False  # Tell the client of each step of the launch.
     dry_run: bool = False  # Stop after mapping.
+
+    # More of the caller's state, which only the ranks on its own host take on.
+    niceness: int | None = None
+    cpus: list[int] = []  # Those that it may run on, by the kernel's numbers; none is any.

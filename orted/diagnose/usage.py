@@ -4,9 +4,13 @@ import os
 import time
 from typing import NamedTuple
 
-from pyrun.orted.inside.descendants import children_by_parent
-from pyrun.orted.node.daemon import Daemon
-from pyrun.orted.node.local_job import LocalJob, LocalRank
+from pyrun.orted.diagnose.observed import (
+    ObservedJob,
+    ObservedNode,
+    ObservedRank,
+)
+from pyrun.orted.inside.descendants import children_by_parent, stat_of
+from pyrun.orted.system import procfs
 from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.status import Measure, NodeUsage, PartUsage, RankUsage
 
@@ -22,12 +26,9 @@ class _Process(NamedTuple):
 
 
 def _read(pid: int) -> _Process:
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
-            fields = stat.read(1024).rpartition(b")")[2].split()
-        ticks, pages = sum(map(int, fields[11:15])), int(fields[21])
-    except (OSError, IndexError):
+    if not (fields := stat_of(pid)):
         return _Process("exited", 0.0, 0)
+    ticks, pages = sum(map(int, fields[11:15])), int(fields[21])
     return _Process(_STATES.get(fields[0].decode(), "sleeping"), ticks / _TICKS, pages * _PAGE)
 
 
@@ -46,14 +47,14 @@ class _Snapshot:
         return [self._processes[each] for each in pids]
 
 
-def _job_usage(local_job: LocalJob, snapshot: _Snapshot, with_ranks: bool) -> PartUsage:
-    family = snapshot.family(local_job.shepherd.pid) if local_job.shepherd else []
+def _job_usage(local_job: ObservedJob, snapshot: _Snapshot, with_ranks: bool) -> PartUsage:
+    family = snapshot.family(pid) if (pid := local_job.shepherd_pid) else []
     ranks = [_rank_usage(rank, snapshot) for rank in local_job.ranks.values()] if with_ranks else []
     cpu, memory = sum(each.cpu for each in family), sum(each.memory for each in family[1:])
     return PartUsage(local_job.job, cpu, memory, ranks)
 
 
-def _rank_usage(rank: LocalRank, snapshot: _Snapshot) -> RankUsage:
+def _rank_usage(rank: ObservedRank, snapshot: _Snapshot) -> RankUsage:
     if rank.exit:
         return RankUsage(rank.rank, rank.pid, "exited", rank.exit.returncode)
     if not rank.pid:
@@ -66,12 +67,12 @@ def _rank_usage(rank: LocalRank, snapshot: _Snapshot) -> RankUsage:
 
 
 def _memory() -> tuple[int, int]:
-    with open("/proc/meminfo") as file:
-        sizes = {name: int(size) << 10 for name, size, *_ in map(str.split, file)}
+    lines = procfs.read("/proc/meminfo").splitlines()
+    sizes = {name: int(size) << 10 for name, size, *_ in map(str.split, lines)}
     return sizes["MemTotal:"], sizes["MemAvailable:"]
 
 
-def install(daemon: Daemon) -> None:
+def install(daemon: ObservedNode) -> None:
     def measure(request: Measure, call: Incoming) -> None:
         local_jobs = []
         if daemon.local_jobs:

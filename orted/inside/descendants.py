@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_COMMAND = 60
-_PATIENCE = 5.0  # For a process that is stuck in the kernel, or that we may not signal.
+PATIENCE = 5.0  # For a process that is stuck in the kernel, or that we may not signal.
 
 
 def become_subreaper(name: bytes) -> None:
@@ -32,6 +32,18 @@ def read_proc(pid: int, name: str) -> bytes:
             return file.read(1 << 13)
     except OSError:
         return b""
+
+
+def stat_of(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat from the state on; none if it has gone."""
+    return read_proc(pid, "stat").rpartition(b")")[2].split()
+
+
+def target_of(link: str) -> str:
+    try:
+        return os.readlink(link)
+    except OSError:
+        return ""
 
 
 def command_of(pid: int) -> str:
@@ -53,41 +65,44 @@ def send_signal(pid: int, number: int) -> bool:
 def children_by_parent() -> dict[int, list[int]]:
     children: dict[int, list[int]] = {}
     for entry in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{entry}/stat", "rb", buffering=0) as stat:
-                parent = int(stat.read(1024).rpartition(b")")[2].split()[1])
-        except (OSError, IndexError):
-            continue
-        children.setdefault(parent, []).append(int(entry))
+        if fields := stat_of(int(entry)):
+            children.setdefault(int(fields[1]), []).append(int(entry))
     return children
 
 
-def family(root: int) -> list[int]:
-    """A process, and then all below it."""
-    pids, children = [root], children_by_parent()
+def family(*roots: int) -> list[int]:
+    """Some processes, and then all below them."""
+    pids, children = list(roots), children_by_parent()
     for pid in pids:
         pids += children.pop(pid, ())
     return pids
 
 
-def kill_descendants(spare: Collection[int] = ()) -> bool:
-    """Kill and reap all below this subreaper, but for some children and what is below those.
+def kill_once(spare: Collection[int] = ()) -> list[int]:
+    """Send SIGKILL to all below this subreaper, but for some children and what is below those."""
+    children = children_by_parent()
+    doomed = [pid for pid in children.get(os.getpid(), ()) if pid not in spare]
+    for pid in doomed:
+        doomed += children.pop(pid, ())
+        send_signal(pid, _signal.SIGKILL)
+    return doomed
 
-    Returns whether all of them died.
-    """
-    deadline = time.monotonic() + _PATIENCE
-    while True:
-        children = children_by_parent()
-        ours = [pid for pid in children.get(os.getpid(), ()) if pid not in spare]
-        if not ours or time.monotonic() > deadline:
-            return not ours
-        doomed = list(ours)
-        for pid in doomed:
-            doomed += children.pop(pid, ())
-            send_signal(pid, _signal.SIGKILL)
+
+def is_gone(pid: int) -> bool:
+    """Reaps a process that has been killed, if it is dead and has become our child."""
+    try:
+        return os.waitpid(pid, os.WNOHANG)[0] != 0
+    except ChildProcessError:
+        return not stat_of(pid)
+
+
+def kill_descendants() -> bool:
+    """Kill and reap all below this subreaper. Returns whether all of them died."""
+    deadline = time.monotonic() + PATIENCE
+    while doomed := kill_once():
+        if time.monotonic() > deadline:
+            return False
         time.sleep(0.002)
         for pid in doomed:
-            try:
-                os.waitpid(pid, os.WNOHANG)
-            except ChildProcessError:
-                pass  # Its parent is not dead yet.
+            is_gone(pid)
+    return True

@@ -10,7 +10,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 import time
 
-from .descendants import command_of, family, read_proc, send_signal
+from .descendants import command_of, family, send_signal, stat_of, target_of
 
 _IDLE = 2.0
 _FIRST_LOOK = 0.05  # Most are gone by then.
@@ -72,15 +72,8 @@ class Helpers:
         return any(target_of(folder + number) in self._outputs for number in numbers)
 
 
-def target_of(link: str) -> str:
-    try:
-        return os.readlink(link)
-    except OSError:
-        return ""
-
-
 def _state(pid: int) -> bytes:
-    return read_proc(pid, "stat").rpartition(b") ")[2][:1] or b"X"
+    return (stat_of(pid) or [b"X"])[0]
 
 
 def _cpu_time(pid: int) -> int:

@@ -12,8 +12,15 @@ import os
 import time
 
 from . import cleanup, scratch
-from .descendants import children_by_parent, command_of, kill_descendants, read_proc, send_signal
-from .helpers import Helpers, target_of
+from .descendants import (
+    children_by_parent,
+    command_of,
+    kill_descendants,
+    read_proc,
+    send_signal,
+    target_of,
+)
+from .helpers import Helpers
 from .orders import SLOW_HELPERS
 from .signals import FOR_RANKS
 from .spawn import Spawner, Unstartable

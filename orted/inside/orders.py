@@ -10,7 +10,7 @@ To the shepherd:
     ("cleanup", starts)            when the job ends, remove the files whose paths start like these
 To the daemon:
     ("spawned", [(rank, pid, time)])                    one for each "spawn"
-    ("unstartable", rank, "directory" or "program", errno)
+    ("unstartable", rank, "directory", "program" or "interpreter", errno)
     ("exited", [(rank, returncode, stopped, time, peak memory)])
     ("signalled", number)         the shepherd itself got this signal
     ("waiting", ranks, commands)  these ranks and helpers are slow to end

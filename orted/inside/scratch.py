@@ -7,8 +7,11 @@ import os
 from . import cleanup
 
 
-def clear(folder: str, shipped: dict[str, int]) -> None:
-    """Remove the shipped files that have kept their times of change, and the folder if empty."""
+def clear(folder: str, shipped: dict[str, int]) -> bool:
+    """Remove the shipped files that have kept their times of change, and the folder if empty.
+
+    Returns whether the folder is gone.
+    """
     for name, changed in shipped.items():
         path = os.path.join(folder, name)
         try:
@@ -20,4 +23,5 @@ def clear(folder: str, shipped: dict[str, int]) -> None:
     try:
         os.rmdir(folder)
     except OSError:
-        pass
+        return not os.path.isdir(folder)
+    return True

@@ -19,7 +19,7 @@ _ALL_SIGNALS = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
 
 
 class Unstartable(Exception):
-    """Its arguments are "directory" or "program", and an errno."""
+    """Its arguments are "directory", "program" or "interpreter", and an errno."""
 
 
 class Forked(BaseException):
@@ -29,8 +29,8 @@ class Forked(BaseException):
 class Spawner:
     """Made from a job's settings; `restore` undoes them.
 
-    "apps" lists (argv, directory, environment); "umask"; "limits" has (soft, hard or None) by
-    resource; and "mem_bind".
+    "apps" has (argv, directory, environment) by app; "umask"; "limits" has (soft, hard or None) by
+    resource; "niceness", or None; and "mem_bind".
     """
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -45,6 +45,10 @@ class Spawner:
         os.umask(settings["umask"])
         for number, (soft, hard) in settings["limits"].items():
             self._limit(number, soft, hard)
+        niceness = settings["niceness"]
+        if niceness is not None and niceness > os.getpriority(os.PRIO_PROCESS, 0):
+            os.setpriority(os.PRIO_PROCESS, 0, niceness)
+            self.reusable = False  # Only root may go back.
 
     def spawn(
         self,
@@ -61,7 +65,8 @@ class Spawner:
             self._bind_memory(self._cpus if self._mem_bind else None)
             return self.start({**self.apps[app][2], **variables}, descriptors)
         except OSError as error:
-            raise Unstartable("program", error.errno) from None
+            found = error.errno == errno.ENOENT and os.path.exists(self._command[0])
+            raise Unstartable("interpreter" if found else "program", error.errno) from None
         except ValueError:  # A NUL in an argument, or "=" in a variable's name.
             raise Unstartable("program", errno.EINVAL) from None
 
@@ -124,13 +129,15 @@ class Spawner:
             self.reusable &= hard == own[1]  # A hard limit never goes up again.
 
 
-def find_program(name: bytes, search_path: bytes) -> bytes:
+def find_program(name: bytes, search_path: bytes, directory: bytes = b"") -> bytes:
     """Look along the job's PATH, not ours, and last in the directory, as mpirun does."""
     if b"/" in name:
         return name
     trouble = errno.ENOENT
     for folder in [*search_path.split(b":"), b"."]:
-        path = (folder or b".") + b"/" + name
+        path = (
+            os.path.join(directory, folder, name) if directory else (folder or b".") + b"/" + name
+        )
         if os.access(path, os.F_OK) and os.path.isfile(path):  # A miss raises nothing.
             if os.access(path, os.X_OK):
                 return path

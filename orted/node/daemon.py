@@ -8,18 +8,15 @@ import asyncio
 import os
 import signal
 import socket
-import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pyrun.mappers.machine import count_cpus
-from pyrun.mappers.slurm_step import in_step
-from pyrun.orted.node.environment import NodeContext
 from pyrun.orted.node.isolation import IsolatedJob, JobOnNode, JobRelay, Up
-from pyrun.orted.node.local_job import LocalJob
+from pyrun.orted.node.local_job import LocalJob, launched_by_head
+from pyrun.orted.node.services import NodeServices
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.node.signal_relay import HOLD
 from pyrun.orted.running import log
@@ -30,7 +27,7 @@ from pyrun.orted.tree.reduce import Member
 from pyrun.protocol import membership, tree
 from pyrun.protocol.addresses import this_machine
 from pyrun.protocol.calls import Call, Routed
-from pyrun.protocol.job import STDIN_ALL, portable
+from pyrun.protocol.job import STDIN_ALL
 from pyrun.protocol.link import Link
 from pyrun.protocol.record import Record
 from pyrun.protocol.services import Port, ReleasePort, ReservePort
@@ -39,21 +36,11 @@ from pyrun.protocol.settings import UniverseSettings
 if TYPE_CHECKING:
     from pyrun.orted.tree.bootstrap import Bootstrap
 
-# The module that serves the calls of each protocol module. Its `install(daemon)` is called at the
-# first of them, so that a job pays only for what it uses.
-SERVICES = {
-    "check": "pyrun.orted.diagnose.check.service",
-    "pmix": "pyrun.orted.wireup.pmix.server",
-    "rank": "pyrun.orted.wireup.python.dialect",
-    "stacks": "pyrun.orted.diagnose.stacks.service",
-    "status": "pyrun.orted.diagnose.usage",
-    "survey": "pyrun.orted.node.survey",
-}
 LAST_WORDS = 4.0  # Seconds after the grace period: helpers get their SIGTERM only then.
 _DISMISSAL = 10.0  # Seconds that the daemons below have to leave.
 
 
-MakeLocalJob = Callable[["Daemon", tree.Launch, Up, Scope], JobOnNode]
+MakeLocalJob = Callable[[NodeServices[LocalJob], tree.Launch, Up, Scope], JobOnNode]
 
 
 class Daemon:
@@ -63,59 +50,43 @@ class Daemon:
         shepherds: ShepherdPool,
         root: bool = False,
         *,
-        make_local_job: MakeLocalJob = LocalJob,
+        make_local_job: MakeLocalJob = launched_by_head,
         clock: Callable[[], float] = time.time,
     ) -> None:
         """A simulation gives stand-ins for the local jobs, and its own wall clock."""
         self.name = name
         self.root = root
-        self.shepherds = shepherds
         self.settings = UniverseSettings()
         self.window = tree.CLIENT_WINDOW if root else tree.OUTPUT_WINDOW
-        self.cores, self.threads = count_cpus()
-        self.clock_offset = 0.0  # From this host's clock to the head's.
         self.exchange = Exchange(name, self._route, self._load_service)
         self.children = Children(self._from_child, self._lose_child)
-        self.local_jobs: dict[int, LocalJob] = {}
+        self.services = NodeServices[LocalJob](
+            name, self.exchange, self.children, shepherds, self.window, clock
+        )
+        self.now = self.services.now
         self.bootstrap: Bootstrap | None = None
-        self.on_leave: list[Callable[[], Awaitable[object]]] = []  # Awaited before we exit.
         self.leaving = False
-        self.in_step = in_step(os.environ)  # Of a Slurm job.
-        self.step_variables: dict[str, str | None] = {}
         self._loop = asyncio.get_running_loop()
-        self._environ = {portable(name): portable(value) for name, value in os.environb.items()}
         self._make_local_job = make_local_job
         self._clock = clock
         self._jobs: dict[int, IsolatedJob] = {}  # Those with ranks here.
         self._relays: dict[int, JobRelay] = {}  # Those with ranks here or below.
         self._ports: dict[int, socket.socket] = {}
-        self._services: set[str] = set()
+        self._loaded: set[str] = set()
         self._beating: asyncio.TimerHandle | None = None
         self._missed = 0
         self.exchange.handle(ReservePort, self._reserve_port)
         self.exchange.handle(ReleasePort, lambda request, _: self._forget(request.job))
 
-    def now(self) -> float:
-        return self._clock() + self.clock_offset
-
-    def context_for(self, launch: tree.Launch) -> NodeContext:
-        others = (
-            local_job for local_job in self.local_jobs.values() if local_job.job != launch.job
-        )
-        return NodeContext(
-            self.name,
-            self.cores,
-            self.threads,
-            self._environ,
-            launch.spec.host == os.uname().nodename,
-            self.settings.launcher == "local",
-            sum(len(local_job.ranks) for local_job in others if not local_job.ended),
-            self.step_variables,
-        )
-
     def info(self, address: str, slots: int | None = None) -> membership.NodeInfo:
         return membership.NodeInfo(
-            self.name, self.cores, self.threads, address, os.getpid(), slots, this_machine()
+            self.name,
+            self.services.cores,
+            self.services.threads,
+            address,
+            os.getpid(),
+            slots,
+            this_machine(),
         )
 
     # Life.
@@ -123,6 +94,8 @@ class Daemon:
     def attach(self, parent: Link, settings: UniverseSettings) -> "asyncio.Future[str | None]":
         """Serve a parent. The result is why it was lost, or None if it sent us away."""
         self.parent, self.settings = parent, settings
+        self.services.link_address = "" if self.root else parent.local_address
+        self.services.pretend = settings.launcher == "local"
         self._detached: asyncio.Future[str | None] = self._loop.create_future()
         parent.on_message = self._from_parent
         parent.on_close = self._detach
@@ -139,7 +112,9 @@ class Daemon:
                 local_job.stop(signal.SIGTERM)
             if not self._jobs:
                 self._detach(None)
-            elif not self.in_step:  # There, Slurm and the head say how long ranks may take.
+            elif (
+                not self.services.in_step
+            ):  # There, Slurm and the head say how long ranks may take.
                 self._loop.call_later(self._longest_grace() + LAST_WORDS, self._detach, None)
 
     def pass_on(self, number: int) -> None:
@@ -178,7 +153,9 @@ class Daemon:
         if not for_good:
             self.children.drop_all()
         dismissed = self.children.dismiss(membership.Shutdown(), _DISMISSAL)
-        await asyncio.gather(dismissed, self.shepherds.close(), *(do() for do in self.on_leave))
+        await asyncio.gather(
+            dismissed, self.services.shepherds.close(), *(do() for do in self.services.on_leave)
+        )
         if self.bootstrap:
             await self.bootstrap.close()
 
@@ -200,7 +177,7 @@ class Daemon:
     def _set_clock(self, pong: membership.Pong) -> None:
         """The answer was given between our ping and now. A clock that fits that is left alone."""
         least, most = pong.answered - self._clock(), pong.answered - pong.sent
-        self.clock_offset = min(max(self.clock_offset, least), most)
+        self.services.clock_offset = min(max(self.services.clock_offset, least), most)
 
     # Messages.
 
@@ -258,10 +235,9 @@ class Daemon:
         self.exchange.lose(set(lost.names))
 
     def _load_service(self, name: str) -> None:
-        if name in SERVICES and name not in self._services:
-            self._services.add(name)
-            __import__(SERVICES[name])
-            sys.modules[SERVICES[name]].install(self)
+        if name not in self._loaded:
+            _install_service(name, self.services)
+            self._loaded.add(name)
 
     # Jobs.
 
@@ -289,7 +265,7 @@ class Daemon:
         if local_job:
             relay.add(local_job)
             self._jobs[launch.job] = local_job
-            local_job.start(partial(self._make_local_job, self, launch))
+            local_job.start(partial(self._make_local_job, self.services, launch))
             if self.leaving:
                 local_job.stop(signal.SIGTERM)
         elif not members:  # Its nodes were lost while the launch was on its way.
@@ -316,3 +292,31 @@ class Daemon:
         holder.bind(("", 0))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         call.reply(Port(holder.getsockname()[1]))
+
+
+def _install_service(name: str, node: NodeServices[LocalJob]) -> None:
+    """Serve the calls of one protocol module. Each is loaded at its first call."""
+    if name == "check":
+        from pyrun.orted.diagnose.check import service as check
+
+        check.install(node)
+    elif name == "pmix":
+        from pyrun.orted.wireup.pmix import dialect as pmix
+
+        pmix.install(node)
+    elif name == "rank":
+        from pyrun.orted.wireup.python import dialect as rank
+
+        rank.install(node)
+    elif name == "stacks":
+        from pyrun.orted.diagnose.stacks import service as stacks
+
+        stacks.install(node)
+    elif name == "status":
+        from pyrun.orted.diagnose import usage
+
+        usage.install(node)
+    elif name == "survey":
+        from pyrun.orted.node import survey
+
+        survey.install(node.name, node.exchange, node.children)

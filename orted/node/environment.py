@@ -1,6 +1,6 @@
 """The variables that a job's ranks get. Pure functions: every family comes from the one map.
 
-    base = app_environment(launch, app, node)                      # once for each app
+    base = app_environment(launch, callers, app, node)             # once for each app
     own = rank_environment(launch, seat, local_rank, node, base)   # the rank gets base | own
 
 A dialect adds what only it knows, such as its server's address. docs/mpi.md lists the variables.
@@ -76,9 +76,11 @@ def step_variables(given: Mapping[str, str], got: Mapping[str, str]) -> dict[str
     }
 
 
-def app_environment(launch: Launch, app: App, node: NodeContext) -> dict[str, str]:
-    """All that the ranks of one app on this node have in common."""
-    env = _inherited(launch.spec.env, app, node)
+def app_environment(
+    launch: Launch, callers: dict[str, str], app: App, node: NodeContext
+) -> dict[str, str]:
+    """All that the ranks of one app on this node have in common. `callers` are inherited."""
+    env = _inherited(callers, app, node)
     for name, value in node.from_step.items():
         if value is None:
             env.pop(name, None)

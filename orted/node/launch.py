@@ -1,142 +1,190 @@
 """Turning a launch into orders for a shepherd: the job's settings, then its ranks in batches."""
 
-import errno
 import os
 import resource
+import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
+from typing import Any, Protocol
 
 from pyrun.orted.inside.orders import MAX_DESCRIPTORS, PMI_FD
+from pyrun.orted.inside.scratch import clear
 from pyrun.orted.node.buffering import is_python, needs_terminal, unbuffered
 from pyrun.orted.node.environment import NodeContext, app_environment, rank_environment
-from pyrun.orted.node.hooking import hook, unhooked
-from pyrun.orted.node.output import open_terminal
-from pyrun.orted.system.python_command import is_python_name
+from pyrun.orted.node.output import OutputReader, Stream, open_terminal
+from pyrun.orted.node.stdin import StdinWriter
+from pyrun.orted.system.hooking import hook, unhooked
+from pyrun.orted.system.limits import DESCRIPTORS_PER_RANK, limits_for
+from pyrun.orted.system.local_command import LocalCommand
+from pyrun.orted.system.programs import CHECK_THE_PATH, Program, examine
+from pyrun.orted.system.threads import in_thread
 from pyrun.protocol.errors import (
-    NOT_EXECUTABLE,
     NOT_FOUND,
-    REFUSED,
-    LimitError,
-    PyrunError,
     UsageError,
 )
-from pyrun.protocol.job import STDIN_ALL, App, JobSpec
-from pyrun.protocol.tree import RETURNED, STDERR, STDOUT
-
-if TYPE_CHECKING:
-    from pyrun.orted.node.local_job import LocalJob, LocalRank
+from pyrun.protocol.job import STDIN_ALL, App, raw
+from pyrun.protocol.jobmap import Seat
+from pyrun.protocol.report import RankExit
+from pyrun.protocol.tree import RETURNED, STDERR, STDOUT, Launch
 
 MAX_TERMINALS = 256  # For ranks that can do without. A machine has 4,096 in all.
-_PER_RANK = 3  # Descriptors that the daemon holds,
-_SPARE = 48  # and those that it needs besides.
-# The others are often set low on a login host, to keep work off it, and would starve a job.
-_LIMITS_FOR_ALL_HOSTS = (resource.RLIMIT_CORE, resource.RLIMIT_STACK, resource.RLIMIT_NOFILE)
-_CHECK_THE_PATH = "Check the path; --ship sends a file to hosts that lack it."
 
 
-class MissingScript(PyrunError):
-    """The interpreter would start, and each rank would say the same."""
+class StartError(Exception):
+    """Its arguments are an exit status, a cause and a remedy."""
+
+
+class LocalRank:
+    def __init__(self, seat: Seat, local_rank: int) -> None:
+        self.seat = seat
+        self.rank = seat.rank
+        self.local_rank = local_rank
+        self.pid = 0  # Until the shepherd has told us, which may be after the rank's first words.
+        self.started = 0.0
+        self.exit: RankExit | None = None
+        self.connected = False  # Dialects set this when its MPI library first reaches us.
+        self.in_mpi = False  # Dialects set this between init and finalize.
+        self.failed = False
+        self.foretold = False  # It told of its failure itself, ahead of its exit.
+        self.stdout: Stream | None = None
+        self.stderr: Stream | None = None
+
+
+class Dialect(Protocol):
+    """Made for each job on each node. It must cost next to nothing unless a rank speaks it."""
+
+    def attach(self, rank: LocalRank, variables: dict[str, str], /) -> int | None:
+        """A rank is about to start: add to its variables.
+
+        One dialect may return a descriptor, which it gives up: it becomes the rank's PMI_FD.
+        """
+
+    def rank_ended(self, rank: LocalRank, /) -> None:
+        """Take in the rank's last words now: its exit is judged next."""
+
+    def close(self) -> None:
+        """The job is over on every node, or the daemon has given it up."""
 
 
 class Starter:
-    def __init__(self, local_job: "LocalJob", node: NodeContext) -> None:
-        self._local_job = local_job
-        self._node = node
-        self._spec = spec = local_job.launch.spec
+    def __init__(
+        self, launch: Launch, command: LocalCommand, node: NodeContext, ranks: list[LocalRank]
+    ) -> None:
+        self.spec = launch.spec
+        self.ranks = ranks
+        self.apps = command.apps
+        self.programs: dict[int, Program] = {}  # By app, for those that have ranks here.
+        self.commands: dict[int, list[str]] = {}  # Likewise: the argv to start.
         self.scratch: tuple[str, dict[str, int]] | None = None
-        check_descriptors(local_job.launch.map.count_on(node.name), node.other_ranks)
-        self.apps = spec.apps
-        if spec.ship:
-            from pyrun.orted.node import ship
-
-            self.scratch = ship.unpack(spec.ship, local_job.launch.name)
-            self.apps = [ship.use_copies(app, spec.ship, self.scratch[0]) for app in spec.apps]
-        self._environments = [app_environment(local_job.launch, app, node) for app in self.apps]
-        hooked = map(unhooked if spec.preload else hook, self.apps, self._environments)
-        self.commands = list(map(unbuffered, hooked, self._environments))
-        self._need_terminal = [
-            needs_terminal(spec, app, environment)
-            for app, environment in zip(self.apps, self._environments, strict=True)
-        ]
         self.buffering = False  # Whether a rank's stdout may wait in a buffer of stdio's.
+        self._launch = launch
+        self._command = command
+        self._node = node
+        self._environments: list[dict[str, str]] = []
 
-    def check_scripts(self) -> None:
-        """Any other interpreter may be a wrapper, which sees other files than we do."""
-        for app in (
-            self.apps[index] for index in {r.seat.app for r in self._local_job.ranks.values()}
-        ):
-            if app.python and is_python_name(app.argv[0]) and app.argv[1].endswith(".py"):
-                path = raw(os.path.join(app.cwd, app.argv[1]))
-                if not os.path.exists(path) and os.path.isdir(raw(app.cwd)):
-                    raise MissingScript(f"Cannot run {app.argv[1]}: not found.", _CHECK_THE_PATH)
+    async def prepare(self) -> None:
+        """All that touches the user's paths. A mount that hangs holds up this job alone."""
+        command, spec = self._command, self.spec
+        if command.ship:
+            from pyrun.orted.system import ship
+
+            self.scratch = folder, _ = await in_thread(
+                ship.unpack, command.ship, self._launch.name, undo=lambda late: clear(*late)
+            )
+            self.apps = [
+                await in_thread(ship.use_copies, app, command.ship, folder) for app in self.apps
+            ]
+        self._environments = [
+            app_environment(self._launch, command.env, app, self._node) for app in self.apps
+        ]
+        for index in sorted({rank.seat.app for rank in self.ranks}):
+            app, environment = self.apps[index], self._environments[index]
+            program = await _examine(app, environment, bool(spec.preload))
+            if program.lacks_script:
+                raise StartError(NOT_FOUND, f"Cannot run {app.argv[1]}: not found.", CHECK_THE_PATH)
+            argv = (unhooked if spec.preload else hook)(app, program, environment)
+            self.programs[index], self.commands[index] = program, unbuffered(argv, environment)
 
     def settings(self) -> dict[str, Any]:
         """For the shepherd's Spawner."""
-        spec = self._spec
+        spec, callers_host = self.spec, self._node.callers_host
         return {
-            "apps": [
-                (list(map(raw, argv)), raw(app.cwd), _raw_variables(environment))
-                for app, argv, environment in zip(
-                    self.apps, self.commands, self._environments, strict=True
+            "apps": {
+                index: (
+                    list(map(raw, argv)),
+                    raw(self.apps[index].cwd),
+                    _raw_variables(self._environments[index]),
                 )
-            ],
+                for index, argv in self.commands.items()
+            },
             "umask": spec.umask & 0o777,
-            "limits": limits_for(spec, self._node.callers_host),
+            "limits": limits_for(spec, callers_host),
+            "niceness": spec.niceness if callers_host else None,
             "mem_bind": spec.placement.mem_bind,
             "grace": spec.grace,
             "scratch": self.scratch,
         }
 
-    def batches(self) -> Iterator[tuple[tuple[Any, ...], list[int]]]:
+    def batches(
+        self, output: OutputReader, stdin: StdinWriter, dialects: list[Dialect]
+    ) -> Iterator[tuple[tuple[Any, ...], list[int]]]:
         """Each "spawn" order with its descriptors, which are opened only as it is asked for."""
-        ranks = list(self._local_job.ranks.values())
+        ranks = self.ranks
         # The shepherd receives them under the job's own limit.
-        soft, _ = self._spec.limits.get(resource.RLIMIT_NOFILE, (MAX_DESCRIPTORS, 0))
-        size = max(min(soft - 16, MAX_DESCRIPTORS) // (_PER_RANK + 1), 1)
+        soft, _ = self.spec.limits.get(resource.RLIMIT_NOFILE, (MAX_DESCRIPTORS, 0))
+        size = max(min(soft - 16, MAX_DESCRIPTORS) // (DESCRIPTORS_PER_RANK + 1), 1)
         for start in range(0, len(ranks), size):
             descriptors: list[int] = []
             try:
-                orders = [self._order(rank, descriptors) for rank in ranks[start : start + size]]
+                orders = [
+                    self._order(rank, descriptors, output, stdin, dialects)
+                    for rank in ranks[start : start + size]
+                ]
             except BaseException:
                 for descriptor in descriptors:
                     os.close(descriptor)
                 raise
             yield ("spawn", orders, start + size >= len(ranks)), descriptors
 
-    def own_variables(self, rank: "LocalRank") -> dict[str, str]:
+    def own_variables(self, rank: LocalRank) -> dict[str, str]:
         base = self._environments[rank.seat.app]
-        return rank_environment(
-            self._local_job.launch, rank.seat, rank.local_rank, self._node, base
-        )
+        return rank_environment(self._launch, rank.seat, rank.local_rank, self._node, base)
 
-    def _order(self, rank: "LocalRank", descriptors: list[int]) -> tuple[Any, ...]:
-        local_job, spec, seat = self._local_job, self._spec, rank.seat
+    def _order(
+        self,
+        rank: LocalRank,
+        descriptors: list[int],
+        output: OutputReader,
+        stdin: StdinWriter,
+        dialects: list[Dialect],
+    ) -> tuple[Any, ...]:
+        spec, seat = self.spec, rank.seat
         numbers = [STDOUT, STDERR]
         variables = self.own_variables(rank)
         ours, theirs = self._stdout(rank)
         descriptors.append(theirs)
-        rank.stdout = local_job.output.add(seat.rank, STDOUT, ours)
+        rank.stdout = output.add(seat.rank, STDOUT, ours)
         ours, theirs = os.pipe()
         descriptors.append(theirs)
-        rank.stderr = local_job.output.add(seat.rank, STDERR, ours)
+        rank.stderr = output.add(seat.rank, STDERR, ours)
         if spec.want_returned:
             ours, theirs = os.pipe()
             descriptors.append(theirs)
-            local_job.output.add(seat.rank, RETURNED, ours)
+            output.add(seat.rank, RETURNED, ours)
             numbers.append(RETURNED)
         elif spec.stdin in (seat.rank, STDIN_ALL):
-            descriptors.append(local_job.stdin.open(seat.rank))
+            descriptors.append(stdin.open(seat.rank))
             numbers.append(0)
-        for dialect in local_job.dialects:
+        for dialect in dialects:
             if (socket := dialect.attach(rank, variables)) is not None:
                 descriptors.append(socket)
                 numbers.append(PMI_FD)
         return seat.rank, seat.app, _raw_variables(variables), seat.cpus, numbers
 
-    def _stdout(self, rank: "LocalRank") -> tuple[int, int]:
-        spec, app = self._spec, rank.seat.app
+    def _stdout(self, rank: LocalRank) -> tuple[int, int]:
+        spec, app = self.spec, rank.seat.app
         watched = spec.terminal and spec.output_pty is None and rank.local_rank < MAX_TERMINALS
-        if watched or self._need_terminal[app]:
+        if watched or needs_terminal(spec, self.apps[app], self.programs[app]):
             try:
                 return open_terminal(*spec.terminal or (0, 0))
             except OSError:
@@ -146,52 +194,25 @@ class Starter:
         return os.pipe()
 
 
-def limits_for(spec: JobSpec, callers_host: bool) -> dict[int, tuple[int, int | None]]:
-    """The soft and hard limits that ranks take on. With None, the hard one stays the daemon's."""
-    if callers_host:
-        return dict(spec.limits)
-    return {key: (spec.limits[key][0], None) for key in _LIMITS_FOR_ALL_HOSTS if key in spec.limits}
+async def _examine(app: App, environment: dict[str, str], preload: bool) -> Program:
+    """Jobs that start within one second share what was found of a compiled program.
+
+    A script is looked at each time: it may just have been written.
+    """
+    paths = environment.get("PATH"), environment.get("LD_LIBRARY_PATH", "")
+    recent, key = _found_in(int(time.monotonic())), (*app.argv, app.cwd, paths)
+    shareable = not app.python and not preload
+    if shareable and key in recent:
+        return recent[key]
+    program = await in_thread(examine, app, *paths)
+    if shareable and program.compiled:
+        recent[key] = program
+    return program
 
 
-def could_start(ranks: int) -> bool:
-    """If not, the Starter will refuse them, and there may be too many even to list."""
-    return ranks * _PER_RANK <= resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-def check_descriptors(ranks: int, other_ranks: int) -> None:
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = (ranks + other_ranks) * _PER_RANK + min(2 * MAX_DESCRIPTORS, 4 * ranks) + _SPARE
-    if needed > limit:
-        raise LimitError(
-            f"{ranks + other_ranks} ranks on one node need {needed} file descriptors, but the "
-            f"hard limit is {limit}.",
-            "Raise it (ulimit -Hn), or put fewer ranks on each node.",
-        )
-
-
-def explain_unstartable(app: App, what: str, number: int) -> tuple[int, str, str]:
-    """The exit status, cause and remedy for a shepherd's "unstartable"."""
-    program, reason = app.argv[0], os.strerror(number).lower()
-    if what == "directory":
-        remedy = "Create it there, or choose another with --wdir."
-        return REFUSED, f"Cannot enter the directory {app.cwd}: {reason}.", remedy
-    cause = f"Cannot run {program}: {reason}."
-    if number == errno.ENOENT and "/" not in program:
-        return NOT_FOUND, f"Cannot run {program}: not found.", "Check its name, and PATH."
-    if number == errno.ENOENT and os.path.exists(os.path.join(app.cwd, program)):
-        remedy = "Check its #! line, which must not end in a carriage return."
-        return NOT_EXECUTABLE, f"Cannot run {program}: its interpreter was not found.", remedy
-    if number in (errno.ENOENT, errno.ENOTDIR):
-        return NOT_FOUND, cause, _CHECK_THE_PATH
-    if number == errno.EACCES:
-        return NOT_EXECUTABLE, cause, "It must be an executable file: see chmod +x."
-    if number in (errno.EAGAIN, errno.ENOMEM):
-        return REFUSED, cause, "Start fewer ranks, or raise the limit on processes (ulimit -u)."
-    return NOT_EXECUTABLE, cause, ""
-
-
-def raw(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
+@lru_cache(maxsize=1)
+def _found_in(_second: int) -> dict[Any, Program]:
+    return {}
 
 
 def _raw_variables(variables: dict[str, str]) -> dict[bytes, bytes]:

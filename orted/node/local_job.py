@@ -1,100 +1,166 @@
 """One job's ranks on this node: from their start to the end of their output.
 
-To the job's Branch a part is one more child: it takes the messages that go down the tree, and
-sends those that go up. Whatever happens, it sends Started, Ended and OutputEnded, in that order.
+To the job's Reduction it is one more child: it takes the messages that go down the tree, and sends
+those that go up. All its callbacks and tasks run in the job's scope (isolation.py).
 """
 
 import asyncio
+import errno
 import os
 import signal
-import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from pyrun.orted.inside import scratch
+from pyrun.orted.node.affinity import OUTSIDE_CALLERS_CPUS, confine
 from pyrun.orted.node.buffering import HIDDEN_OPEN_MPI
+from pyrun.orted.node.environment import NodeContext
 from pyrun.orted.node.failures import FailureLog
-from pyrun.orted.node.launch import MissingScript, Starter, could_start, explain_unstartable
+from pyrun.orted.node.launch import Dialect, LocalRank, Starter, StartError
 from pyrun.orted.node.output import OutputReader, Stream
+from pyrun.orted.node.services import NodeServices
 from pyrun.orted.node.shepherds import Shepherd
 from pyrun.orted.node.signal_relay import HOLD, SignalRelay
-from pyrun.orted.node.stdin import StdinWriter
+from pyrun.orted.node.stdin import SHARED_BACKLOG, StdinWriter
+from pyrun.orted.system.limits import check_descriptors, could_start, out_of_processes
+from pyrun.orted.system.local_command import LocalCommand
+from pyrun.orted.system.programs import Program, explain_unstartable
 from pyrun.orted.system.scope import Scope
+from pyrun.orted.system.threads import in_thread
 from pyrun.orted.wireup.collectives import Collectives
-from pyrun.orted.wireup.dialects import DIALECTS, Dialect
-from pyrun.orted.wireup.pmix.dialect import family_of
+from pyrun.orted.wireup.notices import Notices
+from pyrun.orted.wireup.pmi.dialect import PmiDialect
+from pyrun.orted.wireup.pmix.dialect import PmixDialect, family_of
+from pyrun.orted.wireup.python.dialect import RankApi
+from pyrun.orted.wireup.unconnected import UnconnectedWatch
 from pyrun.protocol import tree
-from pyrun.protocol.errors import NOT_FOUND, REFUSED, PyrunError
-from pyrun.protocol.jobmap import Seat
+from pyrun.protocol.errors import REFUSED, LimitError, PyrunError
+from pyrun.protocol.job import STDIN_ALL
 from pyrun.protocol.notices import Note
 from pyrun.protocol.record import Record
-from pyrun.protocol.report import NodeExits, RankExit, merge_failures
+from pyrun.protocol.report import FailureKind, NodeExits, RankExit, merge_failures
 
 if TYPE_CHECKING:
-    from pyrun.orted.node.daemon import Daemon
     from pyrun.orted.node.preloading import Preloading
 
+# Takes a job's output, and gives credit for it by sending the job Credit.
+OutputSink = Callable[[tree.Output], None]
+
+_DIALECTS: list[Callable[["LocalJob"], Dialect]] = [
+    PmiDialect,
+    PmixDialect,
+    RankApi,
+    Notices,  # After RankApi, whose socket's name it takes.
+    UnconnectedWatch,
+]
 _BATCHES_AHEAD = 2  # One is being spawned while we prepare the next.
+# Seconds that a shepherd has to obey "kill". If it is still spawning, it waits for a file server.
+_TO_KILL, _TO_KILL_WHILE_SPAWNING = 15.0, 2.0
+_TO_CLEAR = 5.0  # Seconds, for the shipped files.
 
 
-class LocalRank:
-    def __init__(self, seat: Seat, local_rank: int) -> None:
-        self.seat = seat
-        self.rank = seat.rank
-        self.local_rank = local_rank
-        self.pid = 0  # Until the shepherd has told us, which may be after the rank's first words.
-        self.started = 0.0
-        self.exit: RankExit | None = None
-        self.connected = False  # Dialects set this when its MPI library first reaches us.
-        self.in_mpi = False  # Dialects set this between init and finalize.
-        self.failed = False
-        self.foretold = False  # It told of its failure itself, ahead of its exit.
-        self.stdout: Stream | None = None
-        self.stderr: Stream | None = None
+def launched_by_head(
+    node: NodeServices["LocalJob"], launch: tree.Launch, up: Callable[[Record], None], scope: Scope
+) -> "LocalJob":
+    """It runs the command that came with the launch, and its output goes up the tree."""
+    return LocalJob(node, launch, LocalCommand.of(launch.spec), up, up, scope)
 
 
 class LocalJob:
     def __init__(
-        self, daemon: "Daemon", launch: tree.Launch, up: Callable[[Record], None], scope: Scope
+        self,
+        daemon: NodeServices["LocalJob"],
+        launch: tree.Launch,
+        command: LocalCommand,
+        up: Callable[[Record], None],
+        sink: OutputSink,
+        scope: Scope,
     ) -> None:
-        self.scope = scope
         self.daemon = daemon
         self.launch = launch
+        self.command = command
+        self.scope = scope
         self.job = launch.job
-        self._key = launch.job, launch.attempt  # What begins each of its messages.
-        seats = launch.map.on(daemon.name) if could_start(launch.map.count_on(daemon.name)) else []
-        self.ranks = {seat.rank: LocalRank(seat, local) for local, seat in enumerate(seats)}
-        self.failure_log = FailureLog(
-            self, lambda failure: self._up(tree.Failed(*self._key, failure))
-        )
-        self.fail = self.failure_log.fail
-        self.collectives = Collectives(self._key, self.ranks.keys(), up, self.failure_log.deserted)
-        self.stdin = StdinWriter(lambda wanted: self._up(tree.StdinTaken(*self._key, wanted)))
-        self.output = OutputReader(
-            self._emit,
-            lambda: self._up(tree.OutputEnded(*self._key)),
-            daemon.window,
-            self._printing,
-        )
         self.dialects: list[Dialect] = []
         self.stopping = False
         self.ended = False  # No process is left.
-        self.shepherd: Shepherd | None = None
-        self.preloading: Preloading | None = None
-        self._up = up
-        self._signals = SignalRelay(self._deliver, daemon.in_step)
+        self._key = key = launch.job, launch.attempt  # What begins each of its messages.
+        self._up, self._sink = up, sink
         self._notes: list[str] = []
-        self._starter: Starter | None = None
-        self._warming: asyncio.Future[Shepherd | None] | None = None
+        self._context = self._place_ranks()
+        self._starter = Starter(launch, command, self._context, list(self.ranks.values()))
+        self.programs: dict[int, Program] = self._starter.programs
+        self.collectives = Collectives(key, self.ranks.keys(), scope.guard(up), self._deserted)
+        backlog = SHARED_BACKLOG if launch.spec.stdin == STDIN_ALL and launch.map.size > 1 else 0
+        self._stdin = StdinWriter(
+            scope, backlog, lambda wanted: up(tree.StdinTaken(*key, wanted)), self._stdin_stalled
+        )
+        self.output = OutputReader(
+            scope, self._emit, lambda: up(tree.OutputEnded(*key)), daemon.window, self._printing
+        )
+        self._failures = FailureLog(
+            launch, daemon, self.output, lambda failure: up(tree.Failed(*key, failure))
+        )
+        self._signals = SignalRelay(scope, self._deliver, daemon.in_step)
+        self._starting: asyncio.Task[None] | None = None
+        self._preloading: Preloading | None = None
+        self._shepherd: Shepherd | None = None
+        self._deadline: asyncio.TimerHandle | None = None  # For the shepherd to obey "kill".
         self._batches: Iterator[tuple[tuple[Any, ...], list[int]]] = iter(())
         self._ordered = 0  # Batches that the shepherd has yet to confirm.
+        self._early_signals: list[int] = []  # They came while the ranks had yet to be ordered.
         self._started = False
 
-    # For the dialects.
+    def _place_ranks(self) -> NodeContext:
+        node, job_map = self.daemon, self.launch.map
+        seats = job_map.on(node.name) if could_start(job_map.count_on(node.name)) else []
+        callers_host, share = self.command.host == os.uname().nodename, 1.0
+        if callers_host and self.launch.spec.cpus:
+            seats, share, obeyed = confine(seats, self.launch.spec.cpus, os.sched_getaffinity(0))
+            self._notes += [] if obeyed else [OUTSIDE_CALLERS_CPUS]
+        self.ranks = {seat.rank: LocalRank(seat, local) for local, seat in enumerate(seats)}
+        return NodeContext(
+            node.name,
+            max(round(node.cores * share), 1),
+            max(round(node.threads * share), 1),
+            node.environ,
+            callers_host,
+            node.pretend,
+            sum(len(other.ranks) for other in node.local_jobs.values() if not other.ended),
+            node.step_variables,
+        )
+
+    # For the dialects and for diagnosis.
+
+    @property
+    def shepherd_pid(self) -> int | None:
+        return self._shepherd.pid if self._shepherd else None
+
+    @property
+    def preloading_pid(self) -> int | None:
+        return self._preloading.awaited_pid if self._preloading else None
+
+    def fail(
+        self, kind: FailureKind, status: int, rank: int | None, detail: str, remedy: str = ""
+    ) -> None:
+        """The failure is one rank's, or with None that of the job on this node."""
+        self._failures.fail(
+            kind, status, None if rank is None else self.ranks[rank], detail, remedy
+        )
+
+    def foretell(self, rank: int, raised: bool, status: int, when: float, text: bytes) -> None:
+        """A Python rank failed at `when`, by this host's clock, and is on its way out."""
+        self._failures.foretold(self.ranks[rank], raised, status, when, text)
+
+    def remove_at_end(self, starts: list[str]) -> None:
+        """Have the shepherd, which outlives a daemon that is killed, remove files by prefix."""
+        if starts and self._shepherd:
+            self._shepherd.send(("cleanup", starts))
 
     def abort(self, rank: int, status: int, message: str = "") -> None:
         """A rank asks for the end of the whole job."""
-        self.fail("abort", status & 0xFF or int(status != 0), self.ranks[rank], message)
+        self.fail("abort", status & 0xFF or int(status != 0), rank, message)
 
     def say(self, rank: int, text: bytes) -> None:
         """Add whole lines to a rank's stderr."""
@@ -108,44 +174,38 @@ class LocalJob:
     def start(self) -> None:
         self.daemon.local_jobs[self.job] = self
         try:
-            self._starter = Starter(self, self.daemon.context_for(self.launch))
-            self._starter.check_scripts()
-            self.dialects = [dialect(self) for dialect in DIALECTS]
-            settings = self._starter.settings()
-            if self.launch.spec.preload:
-                from pyrun.orted.node.preloading import Preloading
-
-                self.preloading = Preloading(self, self._starter, settings)
-                self._warming = asyncio.ensure_future(self.preloading.shepherd())
-                self._warming.add_done_callback(lambda done: self._preloaded(done, settings))
-                return
-            shepherd = self.daemon.shepherds.lease()
-        except Exception as error:
+            check_descriptors(self.launch.map.count_on(self.daemon.name), self._context.other_ranks)
+            for dialect in _DIALECTS:  # Now, for ranks on other nodes may call at any moment.
+                self.dialects.append(dialect(self))
+        except (PyrunError, OSError) as error:
             self._fail_to_start(error)
             self._end()
             return
-        self._lead(shepherd, settings)
+        self._starting = self.scope.create_task(self._start_ranks())
 
-    def _preloaded(self, done: "asyncio.Future[Shepherd | None]", settings: dict[str, Any]) -> None:
-        shepherd = self.preloading = None
+    async def _start_ranks(self) -> None:
+        starter, shepherds = self._starter, self.daemon.shepherds
         try:
-            shepherd = None if done.cancelled() else done.result()
-        except Exception as error:
-            self._fail_to_start(error)
-        if shepherd and not self.stopping:
-            self._lead(shepherd, settings)
-            return
-        if shepherd:
-            shepherd.dismiss()
-        self._end()
+            await starter.prepare()
+            settings = starter.settings()
+            if self.launch.spec.preload:
+                from pyrun.orted.node.preloading import Preloading
 
-    def _lead(self, shepherd: Shepherd, settings: dict[str, Any]) -> None:
-        assert self._starter
-        self.shepherd = shepherd
-        shepherd.on_message = self._hear
+                self._preloading = Preloading(shepherds, starter, settings)
+            shepherd = await self._preloading.shepherd() if self._preloading else shepherds.lease()
+        except (StartError, PyrunError, OSError) as error:
+            self._fail_to_start(error)
+            self._end()
+            return
+        finally:
+            self._starting = self._preloading = None
+        self._shepherd = shepherd
+        shepherd.on_message = self.scope.guard(self._hear)
         shepherd.send_with_next(("job", settings))
-        self._batches = self._starter.batches()
+        self._batches = starter.batches(self.output, self._stdin, self.dialects)
         self._order_more()
+        while self._early_signals:
+            self._deliver(self._early_signals.pop(0), False)
 
     def send(self, message: Record) -> None:
         match message:
@@ -154,49 +214,86 @@ class LocalJob:
             case tree.Release() | tree.Awaited():
                 self.collectives.receive(message)
             case tree.Stdin(_, _, data):
-                self.stdin.write(data)
+                self._stdin.write(data)
             case tree.SignalRanks(_, _, number):
-                self.failure_log.note_signal(number, "through pyrun")
+                self._failures.note_signal(number, "through pyrun")
                 self._signals.forward(number)
             case tree.StopRanks(_, _, number, spare_helpers):
                 self.stop(number, spare_helpers)
 
     def signal_from_step(self, number: int) -> None:
         """Slurm has sent the daemon a signal that is meant for the ranks."""
-        self.failure_log.note_signal(number, "by Slurm")
+        self._failures.note_signal(number, "by Slurm")
         self._signals.from_step(number)
 
     def stop(self, number: int, spare_helpers: bool = False) -> None:
         self.stopping = True
-        self.failure_log.note_stop()
+        self._failures.note_stop()
         self._batches = iter(())
-        if self.shepherd and number == signal.SIGKILL:
-            self.shepherd.send(("kill", not spare_helpers))
-        elif self.shepherd:
-            self.shepherd.send(("stop", 0))
+        if self._starting:
+            starting, self._starting = self._starting, None
+            starting.add_done_callback(self.scope.guard(lambda _: self._end()))
+            starting.cancel()
+        elif self._shepherd and number == signal.SIGKILL:
+            self._shepherd.wake()
+            self._shepherd.send(("kill", not spare_helpers))
+            self._set_deadline(self._shepherd)
+        elif self._shepherd:
+            self._shepherd.wake()
+            self._shepherd.send(("stop", 0))
             self._signals.stop(int(number))
-        elif self._warming:
-            self._warming.cancel()
-
-    def _deliver(self, number: int, stopping: bool) -> None:
-        if self.shepherd:
-            self.shepherd.send(("stop" if stopping else "signal", number))
 
     def abandon(self, then: Callable[[], None]) -> None:
-        """Also when the daemon has lost its parent, and the ranks may still be running."""
-        del self.daemon.local_jobs[self.job]
-        self.stop(signal.SIGKILL)
-        self.collectives.close()
-        self.stdin.close_all()
-        self.output.close()
+        """The job is over, or an exception has left it in any state: each step stands alone."""
+        self.daemon.local_jobs.pop(self.job, None)
+        self.stopping, self._batches = True, iter(())
+        starting, shepherd, self._shepherd = self._starting, self._shepherd, None
+        if starting:
+            starting.cancel()
+        if shepherd:
+            shepherd.on_message = lambda _: None
+            shepherd.gone.add_done_callback(self.scope.guard(lambda _: self._gone(then)))
+            shepherd.dismiss()
+            self._set_deadline(shepherd)
+        for close in self.collectives.close, self._stdin.close_all, self.output.close:
+            self.scope.run(close)
         while self.dialects:
-            self.dialects.pop().close()
-        then()
+            self.scope.run(self.dialects.pop().close)
+        if not shepherd:
+            self._gone(then)
+
+    def _gone(self, then: Callable[[], None]) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        if not self.ended and self._starter.scratch:
+            self.scope.create_task(self._clear_scratch(*self._starter.scratch, then))
+        else:
+            then()
+        self.ended = True
+
+    def _set_deadline(self, shepherd: Shepherd) -> None:
+        if not self._deadline:
+            seconds = _TO_KILL_WHILE_SPAWNING if self._ordered else _TO_KILL
+            self._deadline = self.scope.call_later(seconds, self._give_up_on, shepherd)
+
+    def _give_up_on(self, shepherd: Shepherd) -> None:
+        self._notes.append(
+            "pyrun had to kill the shepherd of the job's processes, which did not answer. "
+            "See whether a file server hangs."
+        )
+        shepherd.on_message = self.scope.guard(lambda _: self._end())  # Only "died" can come.
+        shepherd.kill()
+
+    def _deliver(self, number: int, stopping: bool) -> None:
+        if self._shepherd:
+            self._shepherd.send(("stop" if stopping else "signal", number))
+        elif self._starting and not self._preloading:
+            self._early_signals.append(number)
 
     # From the shepherd.
 
     def _hear(self, message: tuple[Any, ...]) -> None:
-        assert self.shepherd and self._starter
+        assert self._shepherd
         offset = self.daemon.clock_offset
         match message:
             case ("spawned", ranks):
@@ -221,7 +318,8 @@ class LocalJob:
             case ("waiting", ranks, helpers):
                 self._up(tree.SlowToEnd(*self._key, self.daemon.name, ranks, helpers))
             case ("empty", reusable, stopped, killed):
-                self.daemon.shepherds.release(self.shepherd, reusable)
+                shepherd, self._shepherd = self._shepherd, None
+                self.daemon.shepherds.release(shepherd, reusable)
                 self._note_ended(stopped, killed)
                 self._end()
             case ("died",):
@@ -229,12 +327,12 @@ class LocalJob:
                 self._end()
 
     def _order_more(self) -> None:
-        assert self.shepherd
+        assert self._shepherd
         try:
             while self._ordered < _BATCHES_AHEAD and (batch := next(self._batches, None)):
-                self.shepherd.send(*batch)
+                self._shepherd.send(*batch)
                 self._ordered += 1
-        except Exception as error:
+        except (PyrunError, OSError) as error:
             self._fail_to_start(error)
             self.stop(signal.SIGTERM)
         if not self._ordered:
@@ -244,22 +342,34 @@ class LocalJob:
         rank.exit = done
         for dialect in self.dialects:
             dialect.rank_ended(rank)
-        self.stdin.close(rank.rank)
-        self.failure_log.exited(rank, done)
+        self._stdin.close(rank.rank)
+        self._failures.exited(rank, done)
         self.collectives.rank_ended(rank.rank)
 
+    def _deserted(self, rank: int, place: str) -> None:
+        self._failures.deserted(self.ranks[rank], place)
+
     def _end(self) -> None:
-        self.shepherd, self.ended, self._batches = None, True, iter(())
-        self.stdin.close_all()
+        if self.ended:
+            return
+        self._shepherd, self.ended, self._batches = None, True, iter(())
+        if self._deadline:
+            self._deadline.cancel()
+        self._stdin.close_all()
         self._report_started()
-        self._clear_scratch()
-        failed = self.failure_log.failures or self.stopping
+        if self._starter.scratch:
+            self.scope.create_task(self._clear_scratch(*self._starter.scratch, self._conclude))
+        else:
+            self._conclude()
+
+    def _conclude(self) -> None:
+        failed = self._failures.failures or self.stopping
         family = family_of(self) if failed else None
-        if family and family.in_use and self._starter and self._starter.buffering:
+        if family and family.in_use and self._starter.buffering:
             self._notes.append(HIDDEN_OPEN_MPI)
         if failed and self.daemon.in_step:
             # If Slurm's SIGTERM ended the ranks, the head must hear of that before it concludes.
-            asyncio.get_running_loop().call_later(HOLD, self._report_ended)
+            self.scope.call_later(HOLD, self._report_ended)
         else:
             self._report_ended()
 
@@ -272,7 +382,7 @@ class LocalJob:
         ]
         summary = [NodeExits.of(self.job, self.daemon.name, exits)] if exits else []
         notes = [Note(text, [self.daemon.name]) for text in self._notes]
-        self._up(tree.Ended(*self._key, merge_failures(self.failure_log.failures), summary, notes))
+        self._up(tree.Ended(*self._key, merge_failures(self._failures.failures), summary, notes))
         self.output.finish()
 
     def _report_started(self) -> None:
@@ -280,21 +390,33 @@ class LocalJob:
             self._started = True
             self._up(tree.Started(*self._key))
 
-    def _fail_to_start(self, error: Exception) -> None:
-        if isinstance(error, OSError):
+    def _fail_to_start(self, error: StartError | PyrunError | OSError) -> None:
+        if isinstance(error, OSError) and error.errno == errno.EAGAIN:
+            error = out_of_processes()
+        elif isinstance(error, OSError):
             error = PyrunError(f"Cannot start the ranks: {error.strerror}.")
-        elif not isinstance(error, PyrunError):
-            traceback.print_exception(error)
-            error = PyrunError(f"A bug in pyrun failed the launch: {error!r}.", "Please report it.")
-        status = NOT_FOUND if isinstance(error, MissingScript) else REFUSED
-        self.fail("start", status, None, error.message, error.remedy)
+        if isinstance(error, StartError):
+            self.fail("start", error.args[0], None, *error.args[1:])
+        else:
+            self.fail("start", REFUSED, None, error.message, error.remedy)
 
-    def _clear_scratch(self) -> None:
+    async def _clear_scratch(
+        self, folder: str, shipped: dict[str, int], then: Callable[[], None]
+    ) -> None:
         """The shepherd has done so, unless there was none or it was killed."""
-        if self._starter and self._starter.scratch:
-            scratch.clear(*self._starter.scratch)
-            if os.path.isdir(folder := self._starter.scratch[0]):
-                self._notes.append(f"The files that ranks wrote have been kept in {folder}")
+        with suppress(TimeoutError, LimitError):
+            async with asyncio.timeout(_TO_CLEAR):
+                if not await in_thread(scratch.clear, folder, shipped):
+                    self._notes.append(f"The files that ranks wrote have been kept in {folder}")
+        then()
+
+    def _stdin_stalled(self, rank: int) -> None:
+        self.say(
+            rank,
+            f"pyrun: rank {rank} has left {SHARED_BACKLOG >> 20} MiB of its stdin unread, so the "
+            "other ranks get no more. With --stdin all, each rank must read its stdin or close "
+            "it.\n".encode(),
+        )
 
     def _note_ended(self, stopped: list[str], killed: list[str]) -> None:
         if not stopped and not killed:
@@ -315,4 +437,4 @@ class LocalJob:
             self._up(tree.Printing(*self._key))
 
     def _emit(self, stream: Stream, data: bytes) -> None:
-        self._up(tree.Output(*self._key, stream.rank, stream.number, self.daemon.now(), data))
+        self._sink(tree.Output(*self._key, stream.rank, stream.number, self.daemon.now(), data))

@@ -44,8 +44,8 @@ async def _serve_started(start: dict[str, Any], shepherd: EarlyShepherd) -> None
             await node.keep_trying(node.terms.head.replace, give_up)
 
     node = Node(name, None, shepherd, lambda: None)
-    if node.daemon.in_step and start["given"]:
-        node.daemon.step_variables = step_variables(start["given"], initial_environment())
+    if node.daemon.services.in_step and start["given"]:
+        node.daemon.services.step_variables = step_variables(start["given"], initial_environment())
     await _run(node, live)
 
 
@@ -69,7 +69,7 @@ async def serve_joined(
 async def _run(node: "Node", live: Callable[["Node"], Any]) -> None:
     living = asyncio.ensure_future(live(node))
     running.on_termination(lambda: node.daemon.terminate() if node.attached else living.cancel())
-    for number in FOR_RANKS - {signal.SIGTERM} if node.daemon.in_step else ():
+    for number in FOR_RANKS - {signal.SIGTERM} if node.daemon.services.in_step else ():
         asyncio.get_running_loop().add_signal_handler(number, node.daemon.pass_on, number)
     try:
         await asyncio.wait([living])
@@ -129,7 +129,7 @@ class Node:
         reporting = running.background(self._report(terms, contact.key))
         try:
             reason = await detached
-            if reason and daemon.in_step:
+            if reason and daemon.services.in_step:
                 await daemon.outlast_parent()
         finally:
             self.attached = False
@@ -152,18 +152,21 @@ class Node:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + timeout
         link = await dial(contact, "its parent", timeout)
-        answers: asyncio.Queue[Any] = asyncio.Queue()
+        first: asyncio.Future[tuple[Any, Any]] = loop.create_future()
 
-        def answered(answer: Record) -> None:
+        def answered(answer: Record | None) -> None:
+            if first.done():
+                return
             # Attach now: the next message may be in the same packet.
             adopted = isinstance(answer, Adopt) and self.daemon.attach(link, answer.settings)
-            answers.put_nowait((answer, adopted))
+            first.set_result((answer, adopted))
 
         link.on_message = answered
-        link.on_close = lambda _: answers.put_nowait((None, None))
+        link.on_close = lambda _: answered(None)
         link.send(Join(self.daemon.name))
         try:
-            answer, detached = await asyncio.wait_for(answers.get(), deadline - loop.time())
+            async with asyncio.timeout_at(deadline):
+                answer, detached = await first
         except TimeoutError:
             answer = None
         if isinstance(answer, Adopt):

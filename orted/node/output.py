@@ -10,6 +10,7 @@ import os
 import select
 from collections.abc import Callable
 
+from pyrun.orted.system.scope import Scope
 from pyrun.protocol.tree import OUTPUT_COST, STDERR, STDOUT
 
 MAX_LINE = 1 << 20  # A longer one is released in pieces.
@@ -38,12 +39,14 @@ class Stream:
 class OutputReader:
     def __init__(
         self,
+        scope: Scope,
         emit: Callable[[Stream, bytes], None],
         on_end: Callable[[], None],
         window: int,
         on_growth: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_growth` is called now and then while an unfinished line grows."""
+        self._scope = scope
         self._emit = emit
         self._on_growth = on_growth
         self._on_end = on_end
@@ -67,7 +70,7 @@ class OutputReader:
     def credit(self, size: int) -> None:
         self._credit += size
         # Credit may come from within `send`, and a read must not begin in the middle of another.
-        self._loop.call_soon(self._keep_up)
+        self._scope.call_soon(self._keep_up)
 
     def send(self, stream: Stream, data: bytes) -> None:
         self._credit -= len(data) + OUTPUT_COST
@@ -120,11 +123,11 @@ class OutputReader:
         if self._reading != (self._credit > 0):
             self._reading = not self._reading
             if self._reading:
-                self._loop.add_reader(self._epoll.fileno(), self._read_ready)
+                self._scope.add_reader(self._epoll.fileno(), self._read_ready)
             else:
                 self._loop.remove_reader(self._epoll.fileno())
         if self._reading and self._unfinished and not self._timer:
-            self._timer = self._loop.call_later(_TICK, self._tick)
+            self._timer = self._scope.call_later(_TICK, self._tick)
 
     def _read_ready(self) -> None:
         for _ in range(_READS_AT_ONCE):

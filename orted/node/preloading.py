@@ -7,19 +7,17 @@ what its imports looked at (inside/warm/freshness.py).
 
 import asyncio
 import os
-import shlex
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pyrun.orted.inside import orders
-from pyrun.orted.node.launch import Starter, explain_unstartable, raw
+from pyrun.orted.node.launch import Starter, StartError
 from pyrun.orted.node.shepherds import Shepherd, ShepherdPool
 from pyrun.orted.node.warm_process import WarmProcess
-from pyrun.orted.system.python_command import PythonCommand, is_python_name, parse
+from pyrun.orted.system.programs import explain_unstartable
+from pyrun.orted.system.python_command import preloadable
 from pyrun.protocol.errors import PyrunError, UsageError
-
-if TYPE_CHECKING:
-    from pyrun.orted.node.local_job import LocalJob
+from pyrun.protocol.job import raw
 
 MAX_KEPT = 4
 _BOOT = os.fsencode(os.path.dirname(os.path.abspath(orders.__file__)) + "/warm/boot.py")
@@ -27,27 +25,6 @@ _THREADS = "OMP_NUM_THREADS"
 # Without these, an import that calls MPI_Init gets a world of its own, and lives to be refused.
 _WITHHELD = (b"PMI_SIZE", b"PMI_SPAWNED", b"PMIX_NAMESPACE", b"OMPI_COMM_WORLD_SIZE")
 _LAST_LINES = 8
-_PLAIN_SWITCHES = [f"-{letter}" for letter in "bBdEIOPqRsSuv"]
-_REMEDY = "Run python SCRIPT, python -m MODULE, python -c CODE or script.py, or drop --preload."
-
-
-def preloadable(argv: list[str]) -> PythonCommand:
-    """The command taken apart, if a warm process can stand in for it."""
-    if not is_python_name(argv[0]):
-        raise UsageError(
-            f"--preload forks ranks from a Python interpreter, and {argv[0]} is not one.", _REMEDY
-        )
-    command = parse(argv)
-    if odd := [switch for switch in command.switches if switch not in _PLAIN_SWITCHES]:
-        words = shlex.join([os.path.basename(argv[0]), *odd])
-        raise UsageError(f"--preload cannot stand in for {words}.", _REMEDY)
-    if command.target is None:
-        raise UsageError(f"--preload needs a program, and {shlex.join(argv)} names none.", _REMEDY)
-    return command
-
-
-class _Unstartable(Exception):
-    """Its arguments are an exit status, a cause and a remedy."""
 
 
 class _Slot:
@@ -70,39 +47,38 @@ _slots: dict[ShepherdPool, dict[str, _Slot]] = {}  # The one that was used last 
 class Preloading:
     """One job's way to its shepherd. It adds to `settings` what that shepherd needs."""
 
-    def __init__(self, local_job: "LocalJob", starter: Starter, settings: dict[str, Any]) -> None:
-        self._local_job, self._settings, self._apps = local_job, settings, starter.apps
-        self._shepherds = local_job.daemon.shepherds
-        self._spec = spec = local_job.launch.spec
-        commands = list(map(preloadable, starter.commands))
-        if any(each.interpreter != commands[0].interpreter for each in commands):
+    def __init__(self, shepherds: ShepherdPool, starter: Starter, settings: dict[str, Any]) -> None:
+        self._shepherds, self._settings, self._apps = shepherds, settings, starter.apps
+        self._spec = spec = starter.spec
+        commands = {app: preloadable(argv) for app, argv in starter.commands.items()}
+        interpreter = next(iter(commands.values())).interpreter
+        if any(each.interpreter != interpreter for each in commands.values()):
             raise UsageError(
                 "--preload forks all ranks from one interpreter, but the apps name different "
                 "ones, or give them different options.",
                 "Start each app's program in the same way, or drop --preload.",
             )
         path = list(map(raw, spec.preload_path))
-        settings["programs"] = [
-            (argv, command.kind, raw(command.target or ""), [*map(raw, command.args)], cwd, path)
-            for command, (argv, cwd, _) in zip(commands, settings["apps"], strict=True)
-        ]
-        self._environments = [
-            {name: value for name, value in environment.items() if name not in _WITHHELD}
-            for _, _, environment in settings["apps"]
-        ]
-        self._here = sorted({rank.seat.app for rank in local_job.ranks.values()})
-        self._masks = list(dict.fromkeys(rank.seat.cpus for rank in local_job.ranks.values()))
+        settings["programs"], self._environments = {}, {}
+        for app, (argv, cwd, environment) in settings["apps"].items():
+            command = commands[app]
+            target, args = raw(command.target or ""), [*map(raw, command.args)]
+            settings["programs"][app] = argv, command.kind, target, args, cwd, path
+            self._environments[app] = {
+                name: value for name, value in environment.items() if name not in _WITHHELD
+            }
+        self._masks = list(dict.fromkeys(rank.seat.cpus for rank in starter.ranks))
+        self._has_rank_0 = any(rank.rank == 0 for rank in starter.ranks)
 
         # Libraries size their thread pools as they load: let them see the widest rank.
-        model = max(
-            local_job.ranks.values(), key=lambda rank: len(rank.seat.cpus or range(1 << 20))
-        )
+        model = max(starter.ranks, key=lambda rank: len(rank.seat.cpus or range(1 << 20)))
         self._app, self._cpus = model.seat.app, model.seat.cpus
         self._environment = self._environments[self._app].copy()
         if threads := starter.own_variables(model).get(_THREADS):
             self._environment[raw(_THREADS)] = raw(threads)
-        self._argv = [*map(raw, commands[0].interpreter), _BOOT]
+        self._argv = [*map(raw, interpreter), _BOOT]
         self._cwd = settings["apps"][self._app][1]
+        self._directory = starter.programs[self._app].directory  # It may have been made again.
         self._slot: _Slot | None = None  # While we wait for it, or talk to it.
 
     @property
@@ -111,8 +87,7 @@ class Preloading:
         process = self._slot and self._slot.process
         return process.pid if process and process.alive else None
 
-    async def shepherd(self) -> Shepherd | None:
-        """None if the job has been failed."""
+    async def shepherd(self) -> Shepherd:
         slots = _slots.setdefault(self._shepherds, {})
         key = self._key()
         slot = self._slot = slots[key] = slots.pop(key, _Slot())
@@ -120,9 +95,6 @@ class Preloading:
         try:
             async with slot.turn:
                 return await self._shepherd_from(slot)
-        except _Unstartable as error:
-            self._local_job.fail("start", error.args[0], None, *error.args[1:])
-            return None
         finally:
             slot.users -= 1
             self._slot = None
@@ -134,14 +106,11 @@ class Preloading:
                 slots.pop(key).drop()
 
     def _key(self) -> str:
-        try:
-            directory = os.stat(self._cwd).st_ino  # It may have been removed, and made again.
-        except OSError:
-            directory = 0
         threads = self._environment.get(raw(_THREADS))
         cpus = len(self._cpus or ())
-        state = self._settings["umask"], self._settings["limits"], bool(self._spec.terminal)
-        return repr((self._spec.preload, self._argv, self._cwd, directory, threads, cpus, state))
+        state = [self._settings[name] for name in ("umask", "limits", "niceness")]
+        start = self._spec.preload, self._argv, self._cwd, self._directory
+        return repr((start, threads, cpus, state, bool(self._spec.terminal)))
 
     async def _shepherd_from(self, slot: _Slot) -> Shepherd:
         try:
@@ -172,14 +141,16 @@ class Preloading:
 
     async def _fork(self, process: WarmProcess) -> "Shepherd | orders.Message":
         """A shepherd, or the answer that came instead."""
-        apps = [(self._settings["programs"][app], self._environments[app]) for app in self._here]
+        apps = [
+            (self._settings["programs"][app], self._environments[app]) for app in self._environments
+        ]
         ours, theirs = socket.socketpair()
         with ours:
             process.send("fork", apps, self._masks, descriptors=[theirs.detach()])
             answer = await process.answer()
             if answer[0] != "forked":
                 return answer
-            warnings = process.warnings if 0 in self._local_job.ranks else []
+            warnings = process.warnings if self._has_rank_0 else []
             self._settings["printed"] = process.printed_by_imports
             self._settings["warnings"] = raw("".join(f"pyrun: {each}\n" for each in warnings))
             return self._shepherds.own(Shepherd(answer[1], ours.detach()))
@@ -195,7 +166,7 @@ class Preloading:
                     "Make them alike in that, or drop --preload.",
                 )
             case ("unstartable", what, number):
-                return _Unstartable(*explain_unstartable(self._apps[self._app], what, number))
+                return StartError(*explain_unstartable(self._apps[self._app], what, number))
         lines = process.printed[1].decode(errors="replace").splitlines()[-_LAST_LINES:]
         said = "".join(f"\n    {line}" for line in lines)
         return PyrunError(

@@ -11,8 +11,10 @@ from typing import Any
 
 from pyrun.orted.early import EarlyShepherd
 from pyrun.orted.inside import orders
-from pyrun.orted.inside.descendants import kill_descendants
+from pyrun.orted.inside.descendants import send_signal
 from pyrun.orted.inside.signals import FOR_RANKS
+from pyrun.orted.running import background
+from pyrun.orted.system.subreaper import kill_orphans, known_children
 
 # It starts by path, so that it costs no site-packages and needs none. It makes its own session,
 # which the posix_spawn of conda's and uv's Pythons cannot do for it.
@@ -21,10 +23,7 @@ _BOOT = (
     "import os, sys; os.setsid(); sys.path.append(sys.argv[1]); from inside.{} import main; main()"
 )
 _IDLE_SECONDS = 60.0  # After which all but one of the empty shepherds go.
-
-# Children of this process that are neither shepherds nor their orphans: ssh, a PMIx host.
-helpers: set[int] = set()
-_shepherds: set[int] = set()
+_LEAVING = 8.0  # Seconds that shepherds have to kill their processes when the daemon leaves.
 
 
 class Shepherd:
@@ -42,7 +41,7 @@ class Shepherd:
         self._held = b""
         self._unsent: deque[tuple[bytes, Sequence[int]]] = deque()
         self._loop.add_reader(descriptor, self._read)
-        _shepherds.add(pid)
+        known_children.add(pid)
 
     @classmethod
     def start(cls, module: str = "shepherd", stdio: Sequence[int] = ()) -> "Shepherd":
@@ -77,6 +76,18 @@ class Shepherd:
         """Have it kill whatever it holds, and leave."""
         if self.alive:
             self._socket.shutdown(socket.SHUT_WR)
+            self.wake()
+
+    def wake(self) -> None:
+        """Somebody may have stopped it, as `pkill -STOP` would, and it would then obey nothing."""
+        if self.alive:
+            send_signal(self.pid, signal.SIGCONT)
+
+    def kill(self) -> None:
+        """For one that does not answer. Its processes become ours, and are killed too."""
+        if self.alive:
+            self._disconnect()
+            background(self._kill_orphans())
 
     def _write_more(self) -> None:
         self._write()
@@ -111,23 +122,37 @@ class Shepherd:
         except OSError:
             data = b""
         if not data:
-            self._bury()
+            self._disconnect()
+            self._reap()
             return
         self._buffer += data
         for message in orders.take_messages(self._buffer):
             self.on_message(message)
 
-    def _bury(self) -> None:
+    def _disconnect(self) -> None:
         self.alive = False
         self._loop.remove_reader(self._socket.fileno())
         self._loop.remove_writer(self._socket.fileno())
         self._socket.close()
         self._write()
         os.kill(self.pid, signal.SIGKILL)
+
+    def _reap(self) -> None:
+        """It has closed its files, and so is past anything that could hang."""
         _, status = os.waitpid(self.pid, 0)
-        _shepherds.discard(self.pid)
-        if status:  # Its processes are ours now.
-            kill_descendants(spare=_shepherds | helpers)
+        known_children.discard(self.pid)
+        if status:
+            background(self._kill_orphans())
+        else:
+            self._report_death()
+
+    async def _kill_orphans(self) -> None:
+        try:
+            await kill_orphans(self.pid)
+        finally:
+            self._report_death()
+
+    def _report_death(self) -> None:
         self.gone.set_result(None)
         self.on_message(("died",))
 
@@ -143,6 +168,7 @@ class ShepherdPool:
     def lease(self) -> Shepherd:
         while self._idle:
             if (shepherd := self._idle.pop()).alive:
+                shepherd.wake()
                 return shepherd
         return self.own(Shepherd.start())
 
@@ -160,7 +186,11 @@ class ShepherdPool:
         for shepherd in self._all:
             shepherd.dismiss()
         if self._all:
-            await asyncio.wait([shepherd.gone for shepherd in self._all], timeout=10)
+            await asyncio.wait([shepherd.gone for shepherd in self._all], timeout=_LEAVING)
+        if late := [shepherd for shepherd in self._all if not shepherd.gone.done()]:
+            for shepherd in late:
+                shepherd.kill()
+            await asyncio.wait([shepherd.gone for shepherd in late], timeout=1)
 
     def own(self, shepherd: Shepherd) -> Shepherd:
         """Have `close` see to it."""

@@ -10,13 +10,15 @@ import asyncio
 from collections.abc import Callable
 
 from pyrun.orted.inside.signals import JOB_CONTROL
+from pyrun.orted.system.scope import Scope
 
 HOLD = 0.5  # Seconds within which Slurm's copies of one signal have all arrived.
 
 
 class SignalRelay:
-    def __init__(self, deliver: Callable[[int, bool], None], in_step: bool) -> None:
+    def __init__(self, scope: Scope, deliver: Callable[[int, bool], None], in_step: bool) -> None:
         """`deliver` gets a signal, and whether it is to end the job."""
+        self._scope = scope
         self._deliver = deliver
         self._in_step = in_step
         self._loop = asyncio.get_running_loop()
@@ -48,6 +50,6 @@ class SignalRelay:
                 self._deliver(number, stopping)
 
         if self._in_step and number not in JOB_CONTROL:
-            self._loop.call_later(HOLD, unless_had)
+            self._scope.call_later(HOLD, unless_had)
         else:
             unless_had()

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,6 +59,7 @@ class WarmProcess:
         return list(map(bytes, self._printed))
 
     def send(self, *message: object, descriptors: Sequence[int] = ()) -> None:
+        self._process.wake()
         self._process.send(message, descriptors)
 
     async def answer(self) -> "orders.Message":
@@ -67,9 +67,7 @@ class WarmProcess:
         try:
             return await self._answers.get()
         except asyncio.CancelledError:
-            if self.alive:
-                os.kill(self._process.pid, signal.SIGKILL)
-            self._process.dismiss()
+            self._process.kill()
             raise
 
     def dismiss(self) -> None:

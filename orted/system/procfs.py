@@ -13,6 +13,11 @@ def read(path: str) -> str:
         return ""
 
 
+def environ(pid: int) -> dict[str, str]:
+    """The variables that a process was started with."""
+    return dict(entry.partition("=")[::2] for entry in read(f"/proc/{pid}/environ").split("\0"))
+
+
 def oom_kills() -> int:
     """How often the out-of-memory killer has struck on this host; -1 if nobody counts."""
     return int(read("/proc/vmstat").partition("\noom_kill ")[2].partition("\n")[0] or -1)

@@ -1,17 +1,82 @@
-"""What a program's file tells about the MPI library that it uses.
+"""Finding an app's program, and what its file tells: its interpreter, and its MPI library.
 
-This never chooses a protocol: every rank is offered all. It serves a diagnosis, and a courtesy.
+That never chooses a protocol: every rank is offered all. These are the user's paths, so the
+functions that read them are for threads (threads.py).
 """
 
+import errno
 import os
 import time
 from functools import lru_cache
 
-from pyrun.protocol.job import App
+from pyrun.orted.inside.spawn import Unstartable, find_program
+from pyrun.orted.system.limits import FEWER_PROCESSES
+from pyrun.orted.system.python_command import is_python_name
+from pyrun.protocol.errors import NOT_EXECUTABLE, NOT_FOUND, REFUSED
+from pyrun.protocol.job import App, portable, raw
+from pyrun.protocol.record import Record
 
+CHECK_THE_PATH = "Check the path; --ship sends a file to hosts that lack it."
+_MAX_WORDS = 256  # Of a command. The rest are its data.
 _HEAD = 1 << 18  # An executable names its libraries and their symbols near its start.
 _MPI_INIT = (b"\0MPI_Init\0", b"\0MPI_Init_thread\0", b"\0mpi_init_\0", b"\0mpi_init_thread_\0")
 _WRAPPERS = ("env", "sudo", "nice", "time", "taskset", "numactl", "apptainer", "singularity")
+
+
+class Program(Record):
+    """All that a launch needs to know of an app's files."""
+
+    path: str  # Nothing if there is none that we may run.
+    compiled: bool
+    interpreter: list[str]  # What its #! line puts before it.
+    lacks_script: bool  # It is our own Python, and its script is missing.
+    directory: int  # The inode of the app's directory, or 0.
+    links_open_mpi: bool  # It does, or a program among its arguments.
+    open_mpi_wheel: str | None  # The virtual environment from whose wheel it gets Open MPI.
+    stripped: tuple[list[str], str] | None  # See `_stripped_by_command`.
+
+
+def examine(app: App, search_path: str | None, library_path: str) -> Program:
+    search_path, second = os.defpath if search_path is None else search_path, _this_second()
+    path = find(app.argv[0], app.cwd, search_path)
+    compiled = _is_compiled(path, second)
+    words = (word for word in app.argv[:_MAX_WORDS] if word[:1] != "-" and "\n" not in word)
+    named = filter(None, (find(word, app.cwd, search_path) for word in words))
+    try:
+        directory = os.stat(raw(app.cwd)).st_ino
+    except (OSError, ValueError):
+        directory = 0
+    return Program(
+        path,
+        compiled,
+        [] if compiled else _interpreter_of(path),
+        _lacks_script(app),
+        directory,
+        any(_links_open_mpi(each, library_path, second) for each in named),
+        _open_mpi_wheel(_behind_wrappers(app, search_path), second),
+        _stripped_by_command(app, search_path),
+    )
+
+
+def explain_unstartable(app: App, what: str, number: int) -> tuple[int, str, str]:
+    """The exit status, cause and remedy for a shepherd's "unstartable"."""
+    program, reason = app.argv[0], os.strerror(number).lower()
+    if what == "directory":
+        remedy = "Create it there, or choose another with --wdir."
+        return REFUSED, f"Cannot enter the directory {app.cwd}: {reason}.", remedy
+    cause = f"Cannot run {program}: {reason}."
+    if number == errno.ENOENT and "/" not in program:
+        return NOT_FOUND, f"Cannot run {program}: not found.", "Check its name, and PATH."
+    if what == "interpreter":
+        remedy = "Check its #! line, which must not end in a carriage return."
+        return NOT_EXECUTABLE, f"Cannot run {program}: its interpreter was not found.", remedy
+    if number in (errno.ENOENT, errno.ENOTDIR):
+        return NOT_FOUND, cause, CHECK_THE_PATH
+    if number == errno.EACCES:
+        return NOT_EXECUTABLE, cause, "It must be an executable file: see chmod +x."
+    if number in (errno.EAGAIN, errno.ENOMEM):
+        return REFUSED, cause, FEWER_PROCESSES
+    return NOT_EXECUTABLE, cause, ""
 
 
 def calls_mpi_init(path: str) -> bool:
@@ -22,7 +87,7 @@ def needed_variables(open_mpi: bool) -> tuple[str, ...]:
     return ("PMIX_NAMESPACE", "PMIX_RANK") if open_mpi else ("PMI_FD",)
 
 
-def stripped_by_command(app: App, caller_env: dict[str, str]) -> tuple[list[str], str] | None:
+def _stripped_by_command(app: App, search_path: str) -> tuple[list[str], str] | None:
     """For `env -i PROGRAM` and the like: the MPI program's argv, and a variable that it needs and
     does not get."""
     wrapper, words = os.path.basename(app.argv[0]), app.argv[1:]
@@ -40,7 +105,6 @@ def stripped_by_command(app: App, caller_env: dict[str, str]) -> tuple[list[str]
             kept.add(word.partition("=")[0])
     if not words or not (cleared or unset):
         return None
-    search_path = app.env.get("PATH") or caller_env.get("PATH", os.defpath)
     libraries = _libraries_for_mpi_init(find(words[0], app.cwd, search_path), _this_second())
     open_mpi = any(name.endswith(b".so.40") for name in libraries)
     for name in needed_variables(open_mpi) if libraries else ():
@@ -49,12 +113,11 @@ def stripped_by_command(app: App, caller_env: dict[str, str]) -> tuple[list[str]
     return None
 
 
-def program_of(app: App, caller_env: dict[str, str]) -> str:
+def _behind_wrappers(app: App, search_path: str) -> str:
     """The path of the file that an app runs, seen through the usual wrappers; or nothing."""
     word = app.argv[0]
     if os.path.basename(word) in _WRAPPERS:
         word = next((each for each in app.argv[1:] if "/" in each and "=" not in each), word)
-    search_path = app.env.get("PATH") or caller_env.get("PATH", os.defpath)
     return find(word, app.cwd, search_path)
 
 
@@ -63,13 +126,27 @@ def find(word: str, cwd: str, search_path: str) -> str:
     return _find(word, cwd, search_path, _this_second())
 
 
-def open_mpi_wheel(program: str) -> str | None:
-    """The virtual environment from whose Open MPI wheel the program gets its library."""
-    return _open_mpi_wheel(program, _this_second())
+def _lacks_script(app: App) -> bool:
+    """Any other interpreter may be a wrapper, which sees other files than we do."""
+    if not (app.python and is_python_name(app.argv[0]) and app.argv[1].endswith(".py")):
+        return False
+    script = raw(os.path.join(app.cwd, app.argv[1]))
+    return not os.path.exists(script) and os.path.isdir(raw(app.cwd))
 
 
-def is_compiled(program: str) -> bool:
-    return _is_compiled(program, _this_second())
+def _interpreter_of(program: str) -> list[str]:
+    """What the kernel would put before a script's name; nothing if it would not run it."""
+    try:
+        with open(program, "rb", buffering=0) as file:
+            start = file.read(256)
+    except (OSError, ValueError):
+        return []
+    line, newline, _ = start.partition(b"\n")
+    if not (line.startswith(b"#!") and newline) or b"\r" in line or b"\0" in line:
+        return []
+    words = [portable(word) for word in line[2:].strip().split(None, 1)]
+    runnable = words and words[0].startswith("/") and os.access(words[0], os.X_OK)
+    return words if runnable and os.access(program, os.X_OK) else []
 
 
 def _this_second() -> int:
@@ -79,9 +156,21 @@ def _this_second() -> int:
 
 @lru_cache(maxsize=64)
 def _find(word: str, cwd: str, search_path: str, _second: int) -> str:
-    folders = [""] if "/" in word else [*search_path.split(":"), ""]
-    paths = (os.path.join(cwd, folder, word) for folder in folders)
-    return next(filter(os.path.isfile, paths), "")
+    try:
+        found = find_program(raw(word), raw(search_path), raw(cwd))
+    except (Unstartable, ValueError):
+        return ""
+    path = os.path.join(raw(cwd), found)
+    return os.fsdecode(path) if os.path.isfile(path) and os.access(path, os.X_OK) else ""
+
+
+@lru_cache(maxsize=64)
+def _links_open_mpi(program: str, library_path: str, second: int) -> bool:
+    if not _is_compiled(program, second):
+        return False
+    from pyrun.orted.system.libraries import links_open_mpi
+
+    return links_open_mpi(program, library_path)
 
 
 @lru_cache(maxsize=64)

@@ -2,8 +2,12 @@
 
 import os
 
+from pyrun.protocol.errors import UsageError
 from pyrun.protocol.job import App
 from pyrun.protocol.record import Record
+
+_PLAIN_SWITCHES = [f"-{letter}" for letter in "bBdEIOPqRsSuv"]
+_REMEDY = "Run python SCRIPT, python -m MODULE, python -c CODE or script.py, or drop --preload."
 
 
 class PythonCommand(Record):
@@ -57,3 +61,20 @@ def program_index(app: App) -> int:
     """
     found = (at for at, word in enumerate(app.argv) if at and (word == "-m" or word[-3:] == ".py"))
     return next(found, 0) if app.python else 0
+
+
+def preloadable(argv: list[str]) -> PythonCommand:
+    """The command taken apart, if a warm process can stand in for it."""
+    import shlex
+
+    if not is_python_name(argv[0]):
+        raise UsageError(
+            f"--preload forks ranks from a Python interpreter, and {argv[0]} is not one.", _REMEDY
+        )
+    command = parse(argv)
+    if odd := [switch for switch in command.switches if switch not in _PLAIN_SWITCHES]:
+        words = shlex.join([os.path.basename(argv[0]), *odd])
+        raise UsageError(f"--preload cannot stand in for {words}.", _REMEDY)
+    if command.target is None:
+        raise UsageError(f"--preload needs a program, and {shlex.join(argv)} names none.", _REMEDY)
+    return command

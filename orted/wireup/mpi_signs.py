@@ -8,6 +8,7 @@ import re
 import struct
 from collections.abc import Iterator
 
+from pyrun.orted.inside.descendants import target_of
 from pyrun.orted.system import procfs, programs
 from pyrun.orted.system.python_command import is_python_name
 from pyrun.protocol.record import Record
@@ -39,12 +40,11 @@ class Signs(Record):
     calls_init: bool = False  # Its executable does, if it gets that far.
     started: bool = False  # It has at least entered MPI_Init,
     wired: bool = False  # or is past the point at which it would have reached us.
-    segments: list[str] = []  # The files in shared memory that it would leave if it were killed.
 
 
 def find_signs(root: int, command: list[str], forked: bool) -> Signs | None:
     """Looks at a rank's process and at those that it wraps. A `forked` rank was not executed, and
-    the kernel shows the variables of its parent."""
+    the kernel shows the variables of its parent. This opens the program, and so is for a thread."""
     for pid, scripted in _wrapped(root):
         maps = procfs.read(f"/proc/{pid}/maps")
         if "/libmpi" not in maps and "/dev/shm/" not in maps:
@@ -56,6 +56,12 @@ def find_signs(root: int, command: list[str], forked: bool) -> Signs | None:
             if signs := _signs(pid, maps, Signs(argv, _link(pid, "cwd"), own, lacks)):
                 return signs
     return None
+
+
+def find_segments(root: int) -> list[str]:
+    """The files in shared memory that a rank would leave if it were killed."""
+    maps = (procfs.read(f"/proc/{pid}/maps") for pid, _ in _wrapped(root))
+    return _SEGMENT.findall("".join(maps))
 
 
 def _wrapped(root: int) -> Iterator[tuple[int, bool]]:
@@ -95,8 +101,8 @@ def _lacks(pid: int, open_mpi: bool) -> str:
 
 
 def _signs(pid: int, maps: str, known: Signs) -> Signs | None:
-    library, segments = _LIBRARY.search(maps), _SEGMENT.findall(maps)
-    wired = bool(segments or (library and _OWN_PMIX_SERVER in maps))
+    library = _LIBRARY.search(maps)
+    wired = bool(_SEGMENT.search(maps) or (library and _OWN_PMIX_SERVER in maps))
     calls_init = bool(library) and programs.calls_mpi_init(f"/proc/{pid}/exe")
     started = wired
     if library and not wired and (calls_init or known.lacks):
@@ -106,7 +112,7 @@ def _signs(pid: int, maps: str, known: Signs) -> Signs | None:
     # A process that has ended meanwhile seems to lack everything.
     if not (started or doomed) or not _link(pid, "exe"):
         return None
-    return known.replace(calls_init=calls_init, started=started, wired=wired, segments=segments)
+    return known.replace(calls_init=calls_init, started=started, wired=wired)
 
 
 def _pages_in_use(pid: int, library: int) -> int:
@@ -136,7 +142,4 @@ def _pages_in_use(pid: int, library: int) -> int:
 
 
 def _link(pid: int, name: str) -> str:
-    try:
-        return os.readlink(f"/proc/{pid}/{name}")
-    except OSError:
-        return ""
+    return target_of(f"/proc/{pid}/{name}")

@@ -7,13 +7,9 @@ and our password in the rank API's variable.
 import _socket
 import asyncio
 import os
-from typing import TYPE_CHECKING
 
+from pyrun.orted.wireup.dialects import WireupJob, WireupNode, WireupRank
 from pyrun.protocol.local import RANK_SOCKET_VARIABLE, RankAccess
-
-if TYPE_CHECKING:
-    from pyrun.orted.node.daemon import Daemon
-    from pyrun.orted.node.local_job import LocalJob, LocalRank
 
 _MAX_NOTICE = 1 << 17
 _CREDENTIALS_SIZE = 12  # The sender's pid, uid and gid.
@@ -22,7 +18,7 @@ _CREDENTIALS_SIZE = 12  # The sender's pid, uid and gid.
 class _Box:
     """One daemon's socket for the ranks of all its jobs."""
 
-    def __init__(self, daemon: "Daemon", access: RankAccess) -> None:
+    def __init__(self, daemon: WireupNode, access: RankAccess) -> None:
         self._daemon = daemon
         self._access = access
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
@@ -53,21 +49,23 @@ class _Box:
             return
         if rank.pid in (0, pid) and not local_job.ended:
             rank.pid = pid
-            local_job.failure_log.foretold(rank, kind == b"exception", status, when, text)
+            local_job.scope.run(
+                local_job.foretell, rank.rank, kind == b"exception", status, when, text
+            )
 
 
-_boxes: dict["Daemon", _Box] = {}
+_boxes: dict[WireupNode, _Box] = {}
 
 
 class Notices:
-    def __init__(self, local_job: "LocalJob") -> None:
+    def __init__(self, local_job: WireupJob) -> None:
         self._daemon = local_job.daemon
 
-    def attach(self, rank: "LocalRank", variables: dict[str, str], /) -> None:
+    def attach(self, rank: WireupRank, variables: dict[str, str], /) -> None:
         if self._daemon not in _boxes:
             _boxes[self._daemon] = _Box(self._daemon, RankAccess(variables[RANK_SOCKET_VARIABLE]))
 
-    def rank_ended(self, rank: "LocalRank", /) -> None:
+    def rank_ended(self, rank: WireupRank, /) -> None:
         _boxes[self._daemon].read()
 
     def close(self) -> None:

@@ -7,17 +7,20 @@ import errno
 import hashlib
 import os
 import re
-import shutil
-from asyncio import to_thread
 from collections.abc import AsyncIterator
 
 from pyrun.orted.diagnose.inquiry import run_tool
 from pyrun.orted.inside.spawn import Unstartable, find_program
-from pyrun.orted.node.hooking import unhooked
-from pyrun.orted.node.launch import explain_unstartable
-from pyrun.orted.node.preloading import preloadable
-from pyrun.orted.system.programs import find
-from pyrun.orted.system.python_command import PythonCommand, is_python_name, parse, program_index
+from pyrun.orted.system.hooking import unhooked
+from pyrun.orted.system.programs import CHECK_THE_PATH, examine, explain_unstartable, find
+from pyrun.orted.system.python_command import (
+    PythonCommand,
+    is_python_name,
+    parse,
+    preloadable,
+    program_index,
+)
+from pyrun.orted.system.threads import in_thread
 from pyrun.protocol.check import Finding
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.job import App
@@ -30,17 +33,16 @@ _FIND_MODULE = (
     "s = u.find_spec(sys.argv[1]); "
     "print('\\n' + (s.origin or 'a folder') if s else '\\n')"
 )
-_SHIP = "Check the path; --ship sends a file to hosts that lack it."
 
 
 async def inspect_app(app: App, preload: list[str], env: dict[str, str]) -> AsyncIterator[Finding]:
-    directory = await to_thread(_directory, app)
+    directory = await in_thread(_directory, app)
     yield directory
     if directory.verdict == "failed":
         if "/" in app.argv[0] and not os.path.isabs(app.argv[0]):
             return
         app = app.replace(cwd="/", argv=app.argv[:1])  # What does not depend on the directory.
-    program, binary = await to_thread(_program, app, env)
+    program, binary = await in_thread(_program, app, env)
     yield program
     if program.verdict == "failed":
         return
@@ -48,7 +50,7 @@ async def inspect_app(app: App, preload: list[str], env: dict[str, str]) -> Asyn
         if command.kind == "-m" and command.target:
             yield await _module(command.interpreter, command.target, app.cwd, app.cwd, env)
         elif not command.kind and command.target:
-            yield await to_thread(_script, os.path.join(app.cwd, command.target))
+            yield await in_thread(_script, os.path.join(app.cwd, command.target))
     if preload and directory.verdict != "failed":
         for finding in await _preload(app, preload, env):
             yield finding
@@ -58,13 +60,16 @@ async def inspect_app(app: App, preload: list[str], env: dict[str, str]) -> Asyn
 
 async def _preload(app: App, modules: list[str], env: dict[str, str]) -> list[Finding]:
     """Whether the app can be preloaded, and the modules are where it would look for them."""
+    program = await in_thread(examine, app, env.get("PATH"), "")
     try:
-        command = preloadable(await to_thread(unhooked, app, dict(env)))
+        command = preloadable(unhooked(app, program, dict(env)))
     except UsageError as error:
         return [Finding("program", "failed", error.message, error.remedy, "--preload")]
     first = app.cwd
     if not command.kind:
-        first = os.path.dirname(os.path.realpath(os.path.join(app.cwd, command.target or "")))
+        first = os.path.dirname(
+            await in_thread(os.path.realpath, os.path.join(app.cwd, command.target or ""))
+        )
     return [await _module(command.interpreter, name, first, app.cwd, env) for name in modules]
 
 
@@ -90,10 +95,11 @@ def _directory(app: App) -> Finding:
 def _program(app: App, env: dict[str, str]) -> tuple[Finding, str]:
     """Also the file that the kernel would load: the program, or the interpreter of its #! line."""
     word = app.argv[0]
-    folders = [*env.get("PATH", os.defpath).split(":"), "."]
-    search_path = os.fsencode(":".join(os.path.join(app.cwd, folder) for folder in folders))
+    search_path, what = env.get("PATH", os.defpath), "program"
     try:
-        found = os.fsdecode(find_program(os.fsencode(word), search_path))
+        found = os.fsdecode(
+            find_program(os.fsencode(word), os.fsencode(search_path), os.fsencode(app.cwd))
+        )
         binary = path = os.path.normpath(os.path.join(app.cwd, found))
         os.stat(path)
         if not (os.path.isfile(path) and os.access(path, os.X_OK)):
@@ -101,15 +107,18 @@ def _program(app: App, env: dict[str, str]) -> tuple[Finding, str]:
         if (line := _start_of(path, 256).partition(b"\n")[0]).startswith(b"#!"):
             first, *rest = os.fsdecode(line[2:]).replace("\t", " ").strip(" ").split(" ")
             binary = os.path.join(app.cwd, first) if first else "/bin/sh"
+            what = "interpreter"
             os.stat(binary)
             if os.path.basename(first) == "env" and len(rest) == 1:
-                if not (named := shutil.which(rest[0], path=os.fsdecode(search_path))):
+                if not (named := find(rest[0], app.cwd, search_path)):
                     cause = f"Cannot run {word}: its interpreter {rest[0]} is not on PATH."
                     return Finding("program", "failed", cause, "Check its #! line.", word), ""
                 binary = named
     except (Unstartable, OSError) as error:
         number = error.args[1] if isinstance(error, Unstartable) else error.errno or 0
-        _, cause, remedy = explain_unstartable(app, "program", number)
+        _, cause, remedy = explain_unstartable(
+            app, what if number == errno.ENOENT else "program", number
+        )
         return Finding("program", "failed", cause, remedy, word), ""
     return Finding("program", "ok", path, "", word, _digest(path)), binary
 
@@ -119,39 +128,42 @@ def _script(path: str) -> Finding:
     if os.access(path, os.R_OK):  # Python also runs a folder.
         return Finding("program", "ok", path, "", path, _digest(path))
     trouble = "permission denied" if os.path.exists(path) else "no such file"
-    return Finding("program", "failed", f"Cannot read {path}: {trouble}.", _SHIP, path)
+    return Finding("program", "failed", f"Cannot read {path}: {trouble}.", CHECK_THE_PATH, path)
 
 
 async def _module(
     interpreter: list[str], name: str, first: str, cwd: str, env: dict[str, str]
 ) -> Finding:
     """`first` is the folder that the interpreter would put before its search path."""
-    python = await to_thread(find, interpreter[0], cwd, env.get("PATH", os.defpath))
+    python = await in_thread(find, interpreter[0], cwd, env.get("PATH", os.defpath))
     python = python or interpreter[0]
     package = name.partition(".")[0]  # To find a module within it, the package would have to run.
     argv = [python, *interpreter[1:], "-c", _FIND_MODULE, package, first]
     try:
         _, out, _ = await run_tool(argv, env, cwd)
     except OSError as error:
-        return Finding("program", "failed", f"Cannot run {python}: {error.strerror}.", _SHIP)
+        return Finding(
+            "program", "failed", f"Cannot run {python}: {error.strerror}.", CHECK_THE_PATH
+        )
     if origin := out.removesuffix("\n").rpartition("\n")[2]:
-        digest = await to_thread(_digest, origin)
+        digest = await in_thread(_digest, origin)
         return Finding("program", "ok", f"module {package} ({origin})", "", package, digest)
     remedy = "Install it there, or add its folder to PYTHONPATH."
     return Finding("program", "failed", f"{python} has no module {package}.", remedy, package)
 
 
 async def _libraries(binary: str, cwd: str, env: dict[str, str]) -> list[Finding]:
-    if await to_thread(_start_of, binary, 4) != b"\x7fELF":
+    if await in_thread(_start_of, binary, 4) != b"\x7fELF":
         return []
+    ldd = await in_thread(find, "ldd", "/", os.environ.get("PATH", os.defpath))
     try:
-        _, out, err = await run_tool([shutil.which("ldd") or "/usr/bin/ldd", binary], env, cwd)
+        _, out, err = await run_tool([ldd or "/usr/bin/ldd", binary], env, cwd)
     except OSError:
         return [Finding("libraries", "warning", "Not checked.", "Install ldd there.")]
     findings = []
     for name, path in _LIBRARY.findall(out):
         if path:
-            digest = await to_thread(_digest, os.path.join(cwd, path))
+            digest = await in_thread(_digest, os.path.join(cwd, path))
             findings.append(Finding("libraries", "ok", name, "", name, digest))
         else:
             remedy = "Install it there, or add its folder to LD_LIBRARY_PATH."

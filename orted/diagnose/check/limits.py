@@ -4,7 +4,7 @@ import os
 import resource
 from collections.abc import Iterator
 
-from pyrun.orted.node.launch import check_descriptors, limits_for
+from pyrun.orted.system.limits import check_descriptors, limits_for
 from pyrun.protocol.check import Finding
 from pyrun.protocol.errors import LimitError
 from pyrun.protocol.job import JobSpec

@@ -4,18 +4,17 @@ import asyncio
 import os
 import socket
 
-from pyrun.orted.node.daemon import Daemon
+from pyrun.orted.diagnose.observed import ObservedNode
 from pyrun.protocol.addresses import is_loopback, own_addresses
 from pyrun.protocol.check import CONNECT_TIME, INSPECT_TIME, MOST_PEERS, Finding
 
 _REMEDY = "Let the hosts reach each other's TCP ports, or choose another network with --interface."
 
 
-def open_port(daemon: Daemon) -> tuple[str, int]:
+def open_port(daemon: ObservedNode) -> tuple[str, int]:
     """Nothing is ever accepted or read there: the kernel's handshake is all that peers need."""
-    links = [] if daemon.root else [daemon.parent]
-    known = [link.local_address for link in (*links, *(c.link for c in daemon.children.all))]
-    if daemon.settings.launcher != "local":
+    known = [daemon.link_address, *(child.link.local_address for child in daemon.children.all)]
+    if not daemon.pretend:
         known += [address for _, address in own_addresses()]
     address = next((each for each in known if each and not is_loopback(each)), "127.0.0.1")
     family = socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -9,9 +9,12 @@ from pyrun.orted.diagnose.check.files import inspect_app
 from pyrun.orted.diagnose.check.limits import inspect_limits
 from pyrun.orted.diagnose.check.network import open_port, try_peers
 from pyrun.orted.diagnose.inquiry import OWN_SHARE, ask_children
+from pyrun.orted.diagnose.observed import (
+    ObservedNode,
+)
 from pyrun.orted.inside import cleanup
-from pyrun.orted.node import ship
-from pyrun.orted.node.daemon import Daemon
+from pyrun.orted.system import ship
+from pyrun.orted.system.threads import in_thread
 from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.check import Connect, Finding, Findings, Inspect, merge_findings
 from pyrun.protocol.errors import PyrunError
@@ -19,6 +22,7 @@ from pyrun.protocol.hostlist import expand
 from pyrun.protocol.job import App, JobSpec
 from pyrun.protocol.version import RELEASE
 
+_TO_CLEAR = 1.0  # Seconds, for the shipped files.
 _SILENT = Finding(
     "hosts", "failed", "The daemon stopped answering.", "See whether the host is up or overloaded."
 )
@@ -27,8 +31,8 @@ _SLOW = Finding(
 )
 
 
-class Service:
-    def __init__(self, daemon: Daemon) -> None:
+class CheckService:
+    def __init__(self, daemon: ObservedNode) -> None:
         self._daemon = daemon
 
     def inspect(self, request: Inspect, _call: Incoming) -> Awaitable[Findings]:
@@ -87,11 +91,15 @@ def _apps_on(host: str, request: Inspect) -> list[App]:
 
 async def _inspect_apps(spec: JobSpec, apps: list[App], findings: list[Finding]) -> None:
     """Adds to `findings`, so that what was found in time is kept."""
-    folder = ship.unpack(spec.ship, "check")[0] if spec.ship else None
+    folder = ""
+    if spec.ship:
+        folder, _ = await in_thread(
+            ship.unpack, spec.ship, "check", undo=lambda late: cleanup.remove(late[0])
+        )
     try:
         for app in apps:
             env = {k: v for k, v in spec.env.items() if app.inherit is None or k in app.inherit}
-            started = ship.use_copies(app, spec.ship, folder) if folder else app
+            started = await in_thread(ship.use_copies, app, spec.ship, folder) if folder else app
             async for found in inspect_app(started, spec.preload, env | app.env):
                 if folder:  # Its name differs from host to host.
                     text, subject = (
@@ -101,10 +109,11 @@ async def _inspect_apps(spec: JobSpec, apps: list[App], findings: list[Finding])
                 findings.append(found)
     finally:
         if folder:
-            cleanup.remove(folder)
+            async with asyncio.timeout(_TO_CLEAR):
+                await in_thread(cleanup.remove, folder)
 
 
-def install(daemon: Daemon) -> None:
-    service = Service(daemon)
+def install(daemon: ObservedNode) -> None:
+    service = CheckService(daemon)
     daemon.exchange.handle(Inspect, service.inspect)
     daemon.exchange.handle(Connect, service.connect)

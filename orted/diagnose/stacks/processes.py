@@ -3,6 +3,7 @@
 import os
 from typing import NamedTuple
 
+from pyrun.orted.inside.descendants import target_of
 from pyrun.orted.system import procfs
 from pyrun.orted.system.python_command import is_python_name
 
@@ -54,7 +55,4 @@ def _describe(pid: int) -> Process:
 
 
 def _name_of_executable(pid: int) -> str:
-    try:
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-    except OSError:
-        return ""
+    return os.path.basename(target_of(f"/proc/{pid}/exe"))

@@ -3,14 +3,20 @@
 import asyncio
 import os
 from itertools import islice
+from weakref import WeakValueDictionary
 
 from pyrun.orted.diagnose.inquiry import OWN_SHARE, ask_children
+from pyrun.orted.diagnose.observed import (
+    ObservedJob,
+    ObservedNode,
+    ObservedRank,
+)
 from pyrun.orted.diagnose.stacks.processes import Process, worker_of
 from pyrun.orted.diagnose.stacks.tools import Finding, Tools
 from pyrun.orted.inside.descendants import children_by_parent
-from pyrun.orted.node.daemon import Daemon
-from pyrun.orted.node.local_job import LocalJob, LocalRank
+from pyrun.orted.system.threads import in_thread
 from pyrun.orted.tree.exchange import Incoming
+from pyrun.protocol.errors import LimitError
 from pyrun.protocol.phrases import signal_name
 from pyrun.protocol.stacks import Frame, StackGroup, Stacks, TakeStacks, Wait, merge_stacks
 
@@ -20,10 +26,11 @@ _SOURCE_TIME = 0.5
 _LONGEST_SOURCE = 200
 
 
-class Service:
-    def __init__(self, daemon: Daemon) -> None:
+class StackService:
+    def __init__(self, daemon: ObservedNode) -> None:
         self._daemon = daemon
-        self._looking = asyncio.Lock()  # A process takes one tracer at a time.
+        # A process takes one tracer at a time. By job, since a look at one may hang.
+        self._looking: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     async def take(self, request: TakeStacks, _call: Incoming) -> Stacks:
         daemon, job_map = self._daemon, request.map
@@ -38,13 +45,14 @@ class Service:
         stacks = Stacks(request.job, request.map.size)
         if not (local_job := self._daemon.local_jobs.get(request.job)):
             return stacks
-        host, waits = self._daemon.name, _waits(local_job)
+        host, waits = self._daemon.name, _waits(local_job, self._daemon.name)
         processes: dict[int, Process] = {}
         findings: dict[int, Finding] = {}
+        turn = self._looking.setdefault(request.job, asyncio.Lock())
         try:
-            async with asyncio.timeout(request.time_left * OWN_SHARE), self._looking:
+            async with asyncio.timeout(request.time_left * OWN_SHARE), turn:
                 await self._look(local_job, processes, findings)
-        except TimeoutError:
+        except (TimeoutError, LimitError):
             pass
         groups = [
             _group(rank, host, processes.get(number), findings.get(number, _LATE))
@@ -53,31 +61,31 @@ class Service:
         stacks = merge_stacks(stacks.job, stacks.size, [stacks.replace(groups=groups, waits=waits)])
         try:  # In a thread, for the file server may be the very thing that hangs.
             async with asyncio.timeout(_SOURCE_TIME):
-                return await asyncio.to_thread(_with_sources, stacks)
-        except TimeoutError:
+                return await in_thread(_with_sources, stacks)
+        except (TimeoutError, LimitError):
             return stacks
 
     async def _look(
-        self, local_job: LocalJob, processes: dict[int, Process], findings: dict[int, Finding]
+        self, local_job: ObservedJob, processes: dict[int, Process], findings: dict[int, Finding]
     ) -> None:
         """Fills the two tables, so that what was found in time is kept."""
         alive = [rank for rank in local_job.ranks.values() if rank.pid and not rank.exit]
-        spec = local_job.launch.spec
+        command = local_job.command
 
         def prepare() -> Tools:
             children = children_by_parent()
             for rank in alive:
                 processes[rank.rank] = worker_of(rank.pid, children)
-            search_path = spec.apps[0].env.get("PATH") or spec.env.get("PATH", os.defpath)
+            search_path = command.apps[0].env.get("PATH") or command.env.get("PATH", os.defpath)
             return Tools(search_path, local_job.output, len(alive), self._daemon.cores)
 
-        async def look_at(rank: LocalRank) -> None:
+        async def look_at(rank: ObservedRank) -> None:
             if not rank.exit:
                 findings[rank.rank] = await tools.look_at(processes[rank.rank], rank.stderr)
 
-        tools = await asyncio.to_thread(prepare)
-        if local_job.preloading and (pid := local_job.preloading.awaited_pid):
-            process = await asyncio.to_thread(worker_of, pid, {})
+        tools = await in_thread(prepare)
+        if pid := local_job.preloading_pid:
+            process = await in_thread(worker_of, pid, {})
             finding = await tools.look_at(process, None)
             note = f"{_IMPORTING} {finding.note}".rstrip()
             processes.update(dict.fromkeys(local_job.ranks, process))
@@ -89,15 +97,15 @@ class Service:
                 tasks.create_task(look_at(rank))
 
 
-def _waits(local_job: LocalJob) -> list[Wait]:
+def _waits(local_job: ObservedJob, host: str) -> list[Wait]:
     pooled = local_job.collectives.pooled
     return [
-        Wait(place, late, [local_job.daemon.name], exact=len(late) == 1 or place not in pooled)
+        Wait(place, late, [host], exact=len(late) == 1 or place not in pooled)
         for place, late in local_job.collectives.absent().items()
     ]
 
 
-def _group(rank: LocalRank, host: str, process: Process | None, finding: Finding) -> StackGroup:
+def _group(rank: ObservedRank, host: str, process: Process | None, finding: Finding) -> StackGroup:
     group = StackGroup([rank.rank], [host], rank.pid, "", ["not started"])
     if rank.exit:
         code = rank.exit.returncode
@@ -136,5 +144,5 @@ def _line_of(path: str, number: int) -> str:
         return ""
 
 
-def install(daemon: Daemon) -> None:
-    daemon.exchange.handle(TakeStacks, Service(daemon).take)
+def install(daemon: ObservedNode) -> None:
+    daemon.exchange.handle(TakeStacks, StackService(daemon).take)

@@ -2,20 +2,25 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import sys
 from typing import NamedTuple
 
 from pyrun.orted.diagnose.inquiry import run_tool
+from pyrun.orted.diagnose.observed import (
+    JobOutput,
+    RankStream,
+)
 from pyrun.orted.diagnose.stacks import parsing
 from pyrun.orted.diagnose.stacks.processes import IN_THE_KERNEL, STOPPED, Process, status_of
+from pyrun.orted.inside.descendants import send_signal
 from pyrun.orted.inside.rank_hook import STACK_SIGNAL
-from pyrun.orted.node.output import MAX_LINE, OutputReader, Stream
+from pyrun.orted.system.programs import find
 from pyrun.protocol.stacks import Tool
 
 _TOOL_TIME = 5.0  # Seconds, which leaves some for the next tool. The last gets all that is left.
 _POLL = 0.05
+_LONGEST_DUMP = 1 << 20
 _CROWD = 16  # Ranks for each core, from which py-spy would take too long to come first.
 # Unpacking the system's separate debug files would make eu-stack ten times slower, and gdb three.
 _GDB = ["auto-load off", "debug-file-directory /dev/null", "print frame-arguments presence"]
@@ -39,14 +44,14 @@ class Finding(NamedTuple):
 
 
 class Tools:
-    def __init__(self, search_path: str, output: OutputReader, ranks: int, cores: int) -> None:
+    def __init__(self, search_path: str, output: JobOutput, ranks: int, cores: int) -> None:
         search_path += ":" + os.path.dirname(sys.executable)  # Where our extra puts py-spy.
-        self._paths = {tool: shutil.which(tool, path=search_path) for tool in _OPTIONS}
+        self._paths = {tool: find(tool, "/", search_path) for tool in _OPTIONS}
         self._output = output
         self._crowded = ranks > _CROWD * cores
         self._turns = asyncio.Semaphore(min(2 * cores, 32))
 
-    async def look_at(self, process: Process, stderr: Stream | None) -> Finding:
+    async def look_at(self, process: Process, stderr: RankStream | None) -> Finding:
         if process.state == IN_THE_KERNEL:  # It would neither stop for a tool nor take a signal.
             return Finding(note="It waits for a disk, a file server or a device: see dmesg there.")
         tools: list[Tool] = ["eu-stack", "gdb"]
@@ -69,7 +74,7 @@ class Tools:
             note = note or trouble
         return Finding(note=note or _NATIVE)
 
-    async def _dump(self, process: Process, stderr: Stream) -> parsing.Threads:
+    async def _dump(self, process: Process, stderr: RankStream) -> parsing.Threads:
         """Have the rank's hook write the stack to stderr, and take it out of the output."""
         pid = process.pid
         hooked = _has_signal(pid, "SigCgt") and not _has_signal(pid, "SigBlk")
@@ -78,7 +83,7 @@ class Tools:
         held = stderr.held = bytearray()
         try:
             os.kill(pid, STACK_SIGNAL)
-            while stderr.descriptor >= 0 and len(held) < MAX_LINE:
+            while stderr.descriptor >= 0 and len(held) < _LONGEST_DUMP:
                 await asyncio.sleep(_POLL)
                 # A dump has no last line, but the signal is blocked while its handler runs.
                 done = not _has_signal(pid, "ShdPnd", "SigBlk")
@@ -112,7 +117,8 @@ async def _attach(
         return [], f"Cannot run {path}: {error.strerror}."
     finally:
         if not finished and process.state != STOPPED:
-            _wake(process.pid)
+            # A tool that is killed as it attaches leaves its SIGSTOP behind.
+            send_signal(process.pid, signal.SIGCONT)
     if tool == "py-spy":
         threads = parsing.from_py_spy(out, process.pid)
     else:
@@ -123,23 +129,15 @@ async def _attach(
     return threads, f"{tool} found no stack{': ' + words if words else '.'}"
 
 
-def _wake(pid: int) -> None:
-    """A tool that is killed as it attaches leaves its SIGSTOP behind."""
-    try:
-        os.kill(pid, signal.SIGCONT)
-    except OSError:
-        pass
-
-
 def _has_signal(pid: int, *masks: str) -> bool:
     status = status_of(pid)
     return any(int(status.get(mask, "0"), 16) >> (STACK_SIGNAL - 1) & 1 for mask in masks)
 
 
-def _writes_to(pid: int, stream: Stream) -> bool:
-    """A rank may have sent its stderr to a file, in which a dump would be litter."""
+def _writes_to(pid: int, stream: RankStream) -> bool:
+    """A rank may have sent its stderr to a file, where a dump does not belong."""
     try:
-        return os.path.samestat(os.stat(f"/proc/{pid}/fd/2"), os.fstat(stream.descriptor))
+        return os.readlink(f"/proc/{pid}/fd/2") == os.readlink(f"/proc/self/fd/{stream.descriptor}")
     except PermissionError:  # It has made itself undumpable, which also keeps the other tools out.
         return True
     except OSError:

@@ -26,8 +26,8 @@ class ForkingSpawner(Spawner):
     def __init__(self, settings: dict[str, Any], inherited: dict[int, int | None]) -> None:
         super().__init__(settings)
         self.reusable = False
-        self._programs = [Program(*each) for each in settings["programs"]]
-        self._forkable = [program.read() for program in self._programs]
+        self._programs = {app: Program(*each) for app, each in settings["programs"].items()}
+        self._forkable = {app: program.read() for app, program in self._programs.items()}
         self._printed = settings["printed"]
         self._warnings = settings["warnings"]
         self._inherited = inherited

@@ -5,29 +5,29 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from pyrun.orted.inside.orders import PMI_FD
+from pyrun.orted.wireup.dialects import WireupJob, WireupRank
 
 if TYPE_CHECKING:
-    from pyrun.orted.node.local_job import LocalJob, LocalRank
-    from pyrun.orted.wireup.pmi.server import Server
+    from pyrun.orted.wireup.pmi.server import PmiServer
 
 
 class PmiDialect:
-    def __init__(self, local_job: "LocalJob") -> None:
+    def __init__(self, local_job: WireupJob) -> None:
         self._local_job = local_job
         self._loop = asyncio.get_running_loop()
         self._sockets: dict[int, _socket.socket] = {}
-        self._server: Server | None = None
+        self._server: PmiServer | None = None
 
-    def attach(self, rank: "LocalRank", variables: dict[str, str]) -> int | None:
+    def attach(self, rank: WireupRank, variables: dict[str, str]) -> int | None:
         if "pmi" in self._local_job.launch.spec.no_env:
             return None
         ours, theirs = _socket.socketpair()
         self._sockets[rank.rank] = ours
-        self._loop.add_reader(ours.fileno(), self._read, rank.rank)
+        self._local_job.scope.add_reader(ours.fileno(), self._read, rank.rank)
         variables["PMI_FD"] = str(PMI_FD)
         return theirs.detach()
 
-    def rank_ended(self, rank: "LocalRank") -> None:
+    def rank_ended(self, rank: WireupRank) -> None:
         if rank.rank in self._sockets:
             self._read(rank.rank)  # An abort is not answered, so a rank does not wait for it.
             self.hang_up(rank.rank)
@@ -64,7 +64,7 @@ class PmiDialect:
             self.hang_up(rank)
             return
         if self._server is None:
-            from pyrun.orted.wireup.pmi.server import Server
+            from pyrun.orted.wireup.pmi.server import PmiServer
 
-            self._server = Server(self._local_job, self)
+            self._server = PmiServer(self._local_job, self)
         self._server.receive(rank, data)

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from pyrun.orted.inside import cleanup
+from pyrun.orted.wireup.dialects import WireupJob
 from pyrun.orted.wireup.pmi import engine, segments
 from pyrun.orted.wireup.pmi.wire import Command, Parser
 from pyrun.protocol.calls import HEAD, Reply
@@ -12,15 +13,17 @@ from pyrun.protocol.errors import REFUSED, ProtocolError, PyrunError
 from pyrun.protocol.services import Spawn
 from pyrun.protocol.text import encode
 
-if TYPE_CHECKING:
-    from pyrun.orted.node.local_job import LocalJob
-    from pyrun.orted.wireup.pmi.dialect import PmiDialect
-
 _REMEDY = "Leave PMI_FD to the MPI library, and do not make that use another version of PMI."
 
 
-class Server:
-    def __init__(self, local_job: "LocalJob", sockets: "PmiDialect") -> None:
+class PmiSockets(Protocol):
+    def write(self, rank: int, data: bytes) -> bool: ...
+
+    def hang_up(self, rank: int) -> None: ...
+
+
+class PmiServer:
+    def __init__(self, local_job: WireupJob, sockets: PmiSockets) -> None:
         self._local_job = local_job
         self._sockets = sockets
         self._engine = engine.Engine(local_job.launch)
@@ -66,8 +69,7 @@ class Server:
 
     def _note_segments(self, starts: list[str]) -> None:
         self._segments += starts
-        if starts and self._local_job.shepherd:  # It outlives a daemon that is killed.
-            self._local_job.shepherd.send(("cleanup", starts))
+        self._local_job.remove_at_end(starts)
 
     def _note_state(self, rank: int) -> None:
         local = self._local_job.ranks[rank]
@@ -83,7 +85,11 @@ class Server:
             self._send(rank, engine.answer_from_head(ask.answer, reply))
 
         self._cancels[rank] = self._local_job.daemon.exchange.start(
-            HEAD, ask.request, on_reply, job=self._local_job.job, rank=rank
+            HEAD,
+            ask.request,
+            self._local_job.scope.guard(on_reply),
+            job=self._local_job.job,
+            rank=rank,
         )
 
     def _send(self, rank: int, line: bytes) -> None:
@@ -92,4 +98,4 @@ class Server:
 
     def _refuse(self, rank: int, error: PyrunError) -> None:
         self._sockets.hang_up(rank)
-        self._local_job.fail("abort", REFUSED, self._local_job.ranks[rank], error.message, _REMEDY)
+        self._local_job.fail("abort", REFUSED, rank, error.message, _REMEDY)

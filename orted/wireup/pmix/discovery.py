@@ -1,9 +1,8 @@
 """Finds the libpmix that a job's ranks have loaded, so that their server is of the same version."""
 
 import os
-from collections.abc import Iterator
 
-from pyrun.orted.inside.descendants import children_by_parent
+from pyrun.orted.inside.descendants import family
 from pyrun.orted.system import procfs
 from pyrun.protocol.record import Record
 
@@ -21,7 +20,7 @@ class Library(Record):
 def find_library(ancestors: list[int], chosen: str | None) -> Library:
     """Looks at all the processes below `ancestors`: a slow rank has loaded nothing yet."""
     best, path, user = len(_FILE_NAMES), _ON_THE_LOADERS_PATH, None
-    for pid in _descendants(ancestors):
+    for pid in family(*ancestors):
         for mapped in _mapped_files(pid):
             name = os.path.basename(mapped)
             for place, start in enumerate(_FILE_NAMES[:best]):
@@ -37,18 +36,10 @@ def find_library(ancestors: list[int], chosen: str | None) -> Library:
     return Library(path, env)
 
 
-def _descendants(ancestors: list[int]) -> Iterator[int]:
-    children, pids = children_by_parent(), list(ancestors)
-    for pid in pids:
-        pids += children.pop(pid, ())
-        yield pid
-
-
 def _mapped_files(pid: int) -> set[str]:
     return {line.split(None, 5)[-1] for line in procfs.read(f"/proc/{pid}/maps").splitlines()}
 
 
 def _loader_settings(pid: int) -> dict[str, str]:
-    pairs = (entry.partition("=") for entry in procfs.read(f"/proc/{pid}/environ").split("\0"))
     wanted = ("LD_LIBRARY_PATH", "PMIX_MCA_", "PMIX_PREFIX", "PMIX_INSTALL_PREFIX")
-    return {name: value for name, _, value in pairs if name.startswith(wanted)}
+    return {name: value for name, value in procfs.environ(pid).items() if name.startswith(wanted)}

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 
 from pyrun.orted.inside.signals import FAULTS, FOR_RANKS
-from pyrun.orted.node import shepherds
 from pyrun.orted.running import background
+from pyrun.orted.system.subreaper import known_children
 from pyrun.orted.wireup.pmix.discovery import Library
 from pyrun.protocol.link import StreamLink, attach
 from pyrun.protocol.record import Record
@@ -34,7 +34,7 @@ class HostProcess:
         self._on_end = on_end
         self._unsent: list[Record] | None = []
         self._link = StreamLink("the PMIx server")
-        self._link.on_message, self._link.on_close = on_message, self._bury
+        self._link.on_message, self._link.on_close = on_message, self._reap
         self._killer: asyncio.TimerHandle | None = None
         self._words = b""
         ours, theirs = socket.socketpair()
@@ -49,7 +49,7 @@ class HostProcess:
             # A scheduler may signal every process of a job. It stays until the daemon is gone.
             deaf = FOR_RANKS | FAULTS
             self.pid = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsigmask=deaf)
-        shepherds.helpers.add(self.pid)
+        known_children.add(self.pid)
         self._stderr.setblocking(False)
         asyncio.get_running_loop().add_reader(self._stderr.fileno(), self._read_stderr)
         background(self._connect(ours))
@@ -79,12 +79,12 @@ class HostProcess:
         if not data:
             asyncio.get_running_loop().remove_reader(self._stderr.fileno())
 
-    def _bury(self, _: str) -> None:
+    def _reap(self, _: str) -> None:
         if self._killer:
             self._killer.cancel()
         os.kill(self.pid, signal.SIGKILL)
         code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        shepherds.helpers.discard(self.pid)
+        known_children.discard(self.pid)
         self._read_stderr()
         asyncio.get_running_loop().remove_reader(self._stderr.fileno())
         self._stderr.close()

@@ -6,12 +6,11 @@ import os
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from pyrun.orted.inside import cleanup
-from pyrun.orted.running import background
+from pyrun.orted.system.scope import Scope
 from pyrun.orted.tree.exchange import Incoming
-from pyrun.orted.wireup.pmix.dialect import family_of
+from pyrun.orted.wireup.dialects import WireupJob
 from pyrun.orted.wireup.pmix.discovery import find_library
 from pyrun.orted.wireup.pmix.host_process import HostProcess
 from pyrun.orted.wireup.pmix.peer_user import peer_user
@@ -23,18 +22,15 @@ from pyrun.protocol.record import Record
 from pyrun.protocol.services import Spawn
 from pyrun.protocol.text import encode
 
-if TYPE_CHECKING:
-    from pyrun.orted.node.daemon import Daemon
-    from pyrun.orted.node.local_job import LocalJob
-
 _REMEDY = "Name a libpmix that works with --pmix-library."
 _PATIENCE = 60.0  # Seconds, for a connection's first words.
 _MAX_GREETING = 4096
 _MAX_REMEMBERED = 256  # Messages, so as to show only once those that every rank logs.
 
 
-class Server:
-    def __init__(self, local_jobs: dict[int, "LocalJob"], folder: str) -> None:
+class PmixServer:
+    def __init__(self, local_jobs: dict[int, WireupJob], folder: str, scope: Scope) -> None:
+        self._scope = scope
         self._local_jobs = local_jobs  # The family's own, kept up to date by it.
         self._daemon = next(iter(local_jobs.values())).daemon
         self._folder = folder
@@ -57,7 +53,7 @@ class Server:
             with socket.socket(fileno=os.dup(listener)) as port:
                 connection, _ = port.accept()
             if peer_user(connection) == os.geteuid():
-                background(self._admit(connection))
+                self._scope.create_task(self._admit(connection))
             else:
                 connection.close()
         except (BlockingIOError, ConnectionError):
@@ -89,18 +85,20 @@ class Server:
             connection.close()
             self._cannot_take(error)
             return
-        self._when_serving(lambda: background(relay(connection, greeting, self._socket_path)))
+        self._when_serving(
+            lambda: self._scope.create_task(relay(connection, greeting, self._socket_path))
+        )
 
     def _cannot_take(self, error: OSError) -> None:
         self._fail(f"The PMIx server cannot take a rank's connection: {error.strerror}.")
 
-    def add(self, local_job: "LocalJob") -> None:
+    def add(self, local_job: WireupJob) -> None:
         if self._gone.is_set():
             local_job.fail("node", REFUSED, None, "The PMIx server of the job's parent has ended.")
         else:
             self._tell(pmix.AddJob(_namespace(local_job)))
 
-    def remove(self, local_job: "LocalJob") -> None:
+    def remove(self, local_job: WireupJob) -> None:
         for number, (job, cancel) in list(self._forwarded.items()):
             if job == local_job.job:
                 cancel()
@@ -124,10 +122,12 @@ class Server:
 
     def _start(self) -> None:
         local_jobs = list(self._local_jobs.values())
-        shepherds = [local_job.shepherd.pid for local_job in local_jobs if local_job.shepherd]
+        shepherds = [pid for local_job in local_jobs if (pid := local_job.shepherd_pid)]
         library = find_library(shepherds, local_jobs[0].launch.spec.pmix_library)
         self._library = library.path
-        self._host = HostProcess(library, self._receive, self._host_ended)
+        self._host = HostProcess(
+            library, self._scope.guard(self._receive), self._scope.guard(self._host_ended)
+        )
         self._daemon.on_leave.append(self._gone.wait)
         jobs = list(map(_namespace, local_jobs))
         self._host.send(pmix.Serve(library.path, self._daemon.name, self._folder, jobs))
@@ -173,7 +173,7 @@ class Server:
             case Call(number):
                 self._answer(number, refusal=Refusal.of(DisconnectedError("The job has ended.")))
 
-    def _serve(self, local_job: "LocalJob", call: Call) -> None:
+    def _serve(self, local_job: WireupJob, call: Call) -> None:
         match call.request, call.rank:
             case pmix.Connected(), int(rank):
                 local_job.ranks[rank].connected = local_job.ranks[rank].in_mpi = True
@@ -206,13 +206,15 @@ class Server:
             self._answer(call.id, reply.value, reply.refusal)
 
         start = self._daemon.exchange.start
-        cancel = start(target, call.request, on_reply, job=call.job, rank=call.rank)
+        cancel = start(
+            target, call.request, self._scope.guard(on_reply), job=call.job, rank=call.rank
+        )
         self._forwarded[call.id] = call.job or 0, cancel
 
     def _fenced(self, number: int, data: bytes) -> None:
         self._answer(number, pmix.Data(data))
 
-    def _log(self, local_job: "LocalJob", rank: int, text: str) -> None:
+    def _log(self, local_job: WireupJob, rank: int, text: str) -> None:
         if text not in self._logged:
             if len(self._logged) < _MAX_REMEMBERED:
                 self._logged.add(text)
@@ -237,24 +239,9 @@ def _worth_explaining(request: Record) -> str | None:
     return "spawn" if isinstance(request, Spawn) else None
 
 
-def _namespace(local_job: "LocalJob") -> pmix.Namespace:
+def _namespace(local_job: WireupJob) -> pmix.Namespace:
     launch = local_job.launch
-    programs = [(" ".join(app.argv), app.cwd) for app in launch.spec.apps]
+    programs = [(" ".join(app.argv), app.cwd) for app in local_job.command.apps]
     return pmix.Namespace(
         launch.name, launch.job, launch.map, launch.universe_size, launch.attempt, programs
     )
-
-
-def install(daemon: "Daemon") -> None:
-    """Serve other nodes' requests for the data of ranks here."""
-
-    def fetch(request: pmix.FetchData, call: Incoming) -> None:
-        local_job = daemon.local_jobs.get(call.job or 0)
-        family = (
-            family_of(local_job) if local_job and local_job.launch.name == request.proc[0] else None
-        )
-        if family is None:
-            raise NotFoundError("The rank's job has ended.")
-        family.server().fetch(request, call)
-
-    daemon.exchange.handle(pmix.FetchData, fetch)

@@ -12,7 +12,7 @@ CYCLIC = map_of([0, 1, 0, 1, 0])
 def last_rank_on(node=NODE, job_map=CYCLIC, **launch_options):
     launch = launch_of(job_map, **launch_options)
     seats = job_map.on(node.name)
-    base = app_environment(launch, launch.spec.apps[0], node)
+    base = app_environment(launch, launch.spec.env, launch.spec.apps[0], node)
     return base | rank_environment(launch, seats[-1], len(seats) - 1, node, base)
 
 

@@ -10,7 +10,7 @@ Any other program, a shell script that starts Python included, sees no change.
 import os
 
 from pyrun.orted.inside import orders
-from pyrun.orted.system.programs import find, is_compiled
+from pyrun.orted.system.programs import Program
 from pyrun.orted.system.python_command import is_python_name, parse, program_index
 from pyrun.protocol.job import App, portable
 
@@ -20,19 +20,18 @@ _RUNNER = f"{_STARTUP}/main.py"
 _BECOMING = ("env", "nice", "nohup", "ionice", "chrt", "taskset", "numactl", "stdbuf", "setarch")
 
 
-def hook(app: App, environment: dict[str, str]) -> list[str]:
+def hook(app: App, program: Program, environment: dict[str, str]) -> list[str]:
     """The argv to start. `environment`, the app's own, is changed if need be."""
     _unhook(environment)
     argv = app.argv
     if index := program_index(app):
         return [*argv[:index], _RUNNER, *argv[index:]]
     if not _is_python(argv):
-        program = find(argv[0], app.cwd, environment.get("PATH", os.defpath))
-        interpreter = _interpreter_of(program)
+        interpreter = program.interpreter
         if not _is_python(interpreter):
             return argv
-        if program.endswith(".py"):
-            return [*interpreter, _RUNNER, argv[0] if "/" in argv[0] else program, *argv[1:]]
+        if program.path.endswith(".py"):
+            return [*interpreter, _RUNNER, argv[0] if "/" in argv[0] else program.path, *argv[1:]]
     if ":" not in _STARTUP:
         users = environment.get("PYTHONPATH")
         # An empty entry would stand for the current directory.
@@ -41,19 +40,18 @@ def hook(app: App, environment: dict[str, str]) -> list[str]:
     return argv
 
 
-def unhooked(app: App, environment: dict[str, str]) -> list[str]:
+def unhooked(app: App, program: Program, environment: dict[str, str]) -> list[str]:
     """As `hook`, for ranks that are forked with the hook in place: a #! line is spelled out."""
     _unhook(environment)
     argv = app.argv
     if is_python_name(argv[0]):
         return argv
-    program = find(argv[0], app.cwd, environment.get("PATH", os.defpath))
-    interpreter = _interpreter_of(program)
+    interpreter = program.interpreter
     if interpreter and os.path.basename(interpreter[0]) == "env":
         interpreter = "".join(interpreter[1:]).removeprefix("-S").split()
     if not (interpreter and is_python_name(interpreter[0])):
         return argv
-    return [*interpreter, argv[0] if "/" in argv[0] else program, *argv[1:]]
+    return [*interpreter, argv[0] if "/" in argv[0] else program.path, *argv[1:]]
 
 
 def _unhook(environment: dict[str, str]) -> None:
@@ -81,20 +79,3 @@ def _is_python(argv: list[str]) -> bool:
 
 def _imports_sitecustomize(argv: list[str]) -> bool:
     return {"-I", "-E", "-S"}.isdisjoint(parse(argv).switches)
-
-
-def _interpreter_of(program: str) -> list[str]:
-    """What the kernel would put before a script's name; nothing if it would not run it."""
-    if is_compiled(program):
-        return []
-    try:
-        with open(program, "rb", buffering=0) as file:
-            start = file.read(256)
-    except (OSError, ValueError):
-        return []
-    line, newline, _ = start.partition(b"\n")
-    if not (line.startswith(b"#!") and newline) or b"\r" in line or b"\0" in line:
-        return []
-    words = [portable(word) for word in line[2:].strip().split(None, 1)]
-    runnable = words and words[0].startswith("/") and os.access(words[0], os.X_OK)
-    return words if runnable and os.access(program, os.X_OK) else []
