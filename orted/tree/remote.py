@@ -15,9 +15,9 @@ from contextlib import closing, suppress
 from typing import Any
 
 from pyrun.orted.launchers import Command
-from pyrun.orted.node import shepherds
 from pyrun.orted.node.boot import IMPORTED
 from pyrun.orted.system.pipes import Pipes
+from pyrun.orted.system.subreaper import known_children
 from pyrun.protocol.membership import StartFailure
 from pyrun.protocol.settings import UniverseSettings
 
@@ -101,7 +101,7 @@ class Remote(asyncio.SubprocessProtocol):
 
     async def _watch(self, transport: asyncio.SubprocessTransport, pipes: Pipes) -> None:
         pid = transport.get_pid()
-        shepherds.helpers.add(pid)
+        known_children.add(pid)
         try:
             await self._hand_over(pipes)
             await self._exited.wait()
@@ -113,7 +113,7 @@ class Remote(asyncio.SubprocessProtocol):
                     transport.send_signal(signal.SIGTERM)  # Only so does srun take its step along.
                 await _within(2, self._exited)
             transport.close()
-            shepherds.helpers.discard(pid)
+            known_children.discard(pid)
 
     async def _hand_over(self, pipes: Pipes) -> None:
         pipes.write(_BLANK_LINES)

@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING
 from pyrun.protocol import local
 
 if TYPE_CHECKING:
-    from pyrun.orted.node.daemon import Daemon
-    from pyrun.orted.node.local_job import LocalJob, LocalRank
+    from pyrun.orted.wireup.dialects import WireupJob, WireupNode, WireupRank
     from pyrun.orted.wireup.python.server import Server
 
 
 class Listener:
     """One daemon's socket for the ranks of all its jobs."""
 
-    def __init__(self, daemon: "Daemon") -> None:
+    def __init__(self, daemon: "WireupNode") -> None:
         self.variable = local.RankAccess.new_text()
         self._access = local.RankAccess(self.variable)
         self.server: Server | None = None
@@ -30,29 +29,29 @@ class Listener:
             self.server = Server(self._daemon, self._listener, self._access)
 
 
-_doors: dict["Daemon", Listener] = {}
+_doors: dict["WireupNode", Listener] = {}
 
 
-def _door_of(daemon: "Daemon") -> Listener:
+def _door_of(daemon: "WireupNode") -> Listener:
     if daemon not in _doors:
         _doors[daemon] = Listener(daemon)
     return _doors[daemon]
 
 
-def install(daemon: "Daemon") -> None:
+def install(daemon: "WireupNode") -> None:
     """Another daemon calls about a rank here, before any of them has connected."""
     _door_of(daemon).open()
 
 
 class RankApi:
-    def __init__(self, local_job: "LocalJob") -> None:
+    def __init__(self, local_job: "WireupJob") -> None:
         self._job = local_job.job
         self._listener = _door_of(local_job.daemon)
 
-    def attach(self, rank: "LocalRank", variables: dict[str, str], /) -> None:
+    def attach(self, rank: "WireupRank", variables: dict[str, str], /) -> None:
         variables[local.RANK_SOCKET_VARIABLE] = self._listener.variable
 
-    def rank_ended(self, rank: "LocalRank", /) -> None:
+    def rank_ended(self, rank: "WireupRank", /) -> None:
         if self._listener.server:
             self._listener.server.rank_ended(self._job, rank.rank)
 

@@ -17,11 +17,11 @@ from pyrun.protocol.calls import Reply
 from pyrun.protocol.errors import DisconnectedError, UsageError
 
 if TYPE_CHECKING:
-    from pyrun.orted.node.local_job import LocalJob
+    from pyrun.orted.wireup.dialects import WireupJob
 
 
 class Job:
-    def __init__(self, local_job: "LocalJob") -> None:
+    def __init__(self, local_job: "WireupJob") -> None:
         self._local_job = local_job
         self._map = local_job.launch.map
         self._exchange = local_job.daemon.exchange

@@ -20,7 +20,7 @@ from pyrun.protocol.record import Record
 from pyrun.protocol.text import encode
 
 if TYPE_CHECKING:
-    from pyrun.orted.node.daemon import Daemon
+    from pyrun.orted.wireup.dialects import WireupNode
 
 _FOR_THE_JOB: dict[type[Record], Callable[[Job, Any, Incoming], None]] = {
     rank.GetAttributes: Job.attributes,
@@ -49,7 +49,9 @@ def _own_topology() -> Record:
 
 
 class Server:
-    def __init__(self, daemon: "Daemon", listener: socket.socket, access: local.RankAccess) -> None:
+    def __init__(
+        self, daemon: "WireupNode", listener: socket.socket, access: local.RankAccess
+    ) -> None:
         self._daemon = daemon
         self._access = access
         self._jobs: dict[int, Job] = {}

@@ -8,7 +8,7 @@ import pytest
 import uvloop
 
 from pyrun.orted.launchers import Command
-from pyrun.orted.node import shepherds
+from pyrun.orted.system.subreaper import known_children
 from pyrun.orted.tree.remote import Remote
 from support.waiting import DEADLINE
 
@@ -27,7 +27,7 @@ def test_a_command_may_be_cancelled_just_as_it_exits(turns):
         argv = ["sh", "-c", "echo pyrun-daemon: python; exec sleep 600"]
         task = asyncio.create_task(Remote(Command(argv, ["a"]), start).run())
         await asyncio.wait_for(running.wait(), DEADLINE)
-        [pid] = shepherds.helpers
+        [pid] = known_children
         os.kill(pid, signal.SIGKILL)
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         for _ in range(turns):
@@ -35,6 +35,6 @@ def test_a_command_may_be_cancelled_just_as_it_exits(turns):
         task.cancel()
         await asyncio.wait([task], timeout=DEADLINE)
         assert task.cancelled() or task.result() is None
-        assert not shepherds.helpers
+        assert not known_children
 
     uvloop.run(check())
