@@ -132,6 +132,8 @@ def build_job(
         ),
         preload=preload,
         ship=_shipped_files(ship),
+        niceness=os.getpriority(os.PRIO_PROCESS, 0),
+        cpus=sorted(os.sched_getaffinity(0)),
         **fields,
     )
 
