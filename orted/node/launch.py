@@ -16,7 +16,7 @@ from pyrun.orted.node.stdin import StdinWriter
 from pyrun.orted.system.hooking import hook, unhooked
 from pyrun.orted.system.limits import DESCRIPTORS_PER_RANK, limits_for
 from pyrun.orted.system.local_command import LocalCommand
-from pyrun.orted.system.programs import CHECK_THE_PATH, Program, examine
+from pyrun.orted.system.programs import CHECK_THE_PATH, Program, deciding_words, examine
 from pyrun.orted.system.threads import in_thread
 from pyrun.protocol.errors import (
     NOT_FOUND,
@@ -60,7 +60,7 @@ class Dialect(Protocol):
         """
 
     def rank_ended(self, rank: LocalRank, /) -> None:
-        """Take in the rank's last words now: its exit is judged next."""
+        """Take in the rank's last words now: its exit is looked at next."""
 
     def close(self) -> None:
         """The job is over on every node, or the daemon has given it up."""
@@ -200,7 +200,7 @@ async def _examine(app: App, environment: dict[str, str], preload: bool) -> Prog
     A script is looked at each time: it may just have been written.
     """
     paths = environment.get("PATH"), environment.get("LD_LIBRARY_PATH", "")
-    recent, key = _found_in(int(time.monotonic())), (*app.argv, app.cwd, paths)
+    recent, key = _found_in(int(time.monotonic())), (*deciding_words(app), app.cwd, paths)
     shareable = not app.python and not preload
     if shareable and key in recent:
         return recent[key]

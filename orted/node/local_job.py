@@ -20,8 +20,8 @@ from pyrun.orted.node.failures import FailureLog
 from pyrun.orted.node.launch import Dialect, LocalRank, Starter, StartError
 from pyrun.orted.node.output import OutputReader, Stream
 from pyrun.orted.node.services import NodeServices
-from pyrun.orted.node.shepherds import Shepherd
-from pyrun.orted.node.signal_relay import HOLD, SignalRelay
+from pyrun.orted.node.shepherds import ShepherdHandle
+from pyrun.orted.node.signal_relay import HOLD, RankSignals
 from pyrun.orted.node.stdin import SHARED_BACKLOG, StdinWriter
 from pyrun.orted.system.limits import check_descriptors, could_start, out_of_processes
 from pyrun.orted.system.local_command import LocalCommand
@@ -29,7 +29,7 @@ from pyrun.orted.system.programs import Program, explain_unstartable
 from pyrun.orted.system.scope import Scope
 from pyrun.orted.system.threads import in_thread
 from pyrun.orted.wireup.collectives import Collectives
-from pyrun.orted.wireup.notices import Notices
+from pyrun.orted.wireup.notices import FailureNotices
 from pyrun.orted.wireup.pmi.dialect import PmiDialect
 from pyrun.orted.wireup.pmix.dialect import PmixDialect, family_of
 from pyrun.orted.wireup.python.dialect import RankApi
@@ -51,7 +51,7 @@ _DIALECTS: list[Callable[["LocalJob"], Dialect]] = [
     PmiDialect,
     PmixDialect,
     RankApi,
-    Notices,  # After RankApi, whose socket's name it takes.
+    FailureNotices,  # After RankApi, whose socket's name it takes.
     UnconnectedWatch,
 ]
 _BATCHES_AHEAD = 2  # One is being spawned while we prepare the next.
@@ -102,10 +102,10 @@ class LocalJob:
         self._failures = FailureLog(
             launch, daemon, self.output, lambda failure: up(tree.Failed(*key, failure))
         )
-        self._signals = SignalRelay(scope, self._deliver, daemon.in_step)
+        self._signals = RankSignals(scope, self._deliver, daemon.in_step)
         self._starting: asyncio.Task[None] | None = None
         self._preloading: Preloading | None = None
-        self._shepherd: Shepherd | None = None
+        self._shepherd: ShepherdHandle | None = None
         self._deadline: asyncio.TimerHandle | None = None  # For the shepherd to obey "kill".
         self._batches: Iterator[tuple[tuple[Any, ...], list[int]]] = iter(())
         self._ordered = 0  # Batches that the shepherd has yet to confirm.
@@ -271,12 +271,12 @@ class LocalJob:
             then()
         self.ended = True
 
-    def _set_deadline(self, shepherd: Shepherd) -> None:
+    def _set_deadline(self, shepherd: ShepherdHandle) -> None:
         if not self._deadline:
             seconds = _TO_KILL_WHILE_SPAWNING if self._ordered else _TO_KILL
             self._deadline = self.scope.call_later(seconds, self._give_up_on, shepherd)
 
-    def _give_up_on(self, shepherd: Shepherd) -> None:
+    def _give_up_on(self, shepherd: ShepherdHandle) -> None:
         self._notes.append(
             "pyrun had to kill the shepherd of the job's processes, which did not answer. "
             "See whether a file server hangs."

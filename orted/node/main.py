@@ -36,14 +36,14 @@ async def _serve_started(start: dict[str, Any], shepherd: EarlyShepherd) -> None
     check_hello(Hello(*start["hello"]), "the head")
     name = os.environ[start["name_variable"]] if start["name_variable"] else start["name"]
 
-    async def live(node: Node) -> None:
+    async def live(node: NodeMembership) -> None:
         await node.serve(Contact(*start["contact"]), start["time_left"])
         while node.may_rejoin():
             assert node.terms and node.terms.head
             give_up = asyncio.get_running_loop().time() + node.terms.patience
             await node.keep_trying(node.terms.head.replace, give_up)
 
-    node = Node(name, None, shepherd, lambda: None)
+    node = NodeMembership(name, None, shepherd, lambda: None)
     if node.daemon.services.in_step and start["given"]:
         node.daemon.services.step_variables = step_variables(start["given"], initial_environment())
     await _run(node, live)
@@ -58,15 +58,15 @@ async def serve_joined(
 ) -> None:
     """A daemon that runs as a service lasts until it is told to stop, and outlives any head."""
 
-    async def live(node: Node) -> None:
+    async def live(node: NodeMembership) -> None:
         while not node.daemon.leaving:
             # A new head may have written another file.
             await node.keep_trying(lambda: read_contact(contact_file), None)
 
-    await _run(Node(name, slots, shepherd, on_joined), live)
+    await _run(NodeMembership(name, slots, shepherd, on_joined), live)
 
 
-async def _run(node: "Node", live: Callable[["Node"], Any]) -> None:
+async def _run(node: "NodeMembership", live: Callable[["NodeMembership"], Any]) -> None:
     living = asyncio.ensure_future(live(node))
     running.on_termination(lambda: node.daemon.terminate() if node.attached else living.cancel())
     for number in FOR_RANKS - {signal.SIGTERM} if node.daemon.services.in_step else ():
@@ -80,7 +80,7 @@ async def _run(node: "Node", live: Callable[["Node"], Any]) -> None:
         living.result()
 
 
-class Node:
+class NodeMembership:
     """A daemon's membership of a universe."""
 
     def __init__(

@@ -43,12 +43,12 @@ class OutputReader:
         emit: Callable[[Stream, bytes], None],
         on_end: Callable[[], None],
         window: int,
-        on_growth: Callable[[], None] = lambda: None,
+        on_printing: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_growth` is called now and then while an unfinished line grows."""
+        """`on_printing` is called now and then while an unfinished line grows."""
         self._scope = scope
         self._emit = emit
-        self._on_growth = on_growth
+        self._on_printing = on_printing
         self._on_end = on_end
         self._window = self._credit = window
         self._loop = asyncio.get_running_loop()
@@ -185,7 +185,7 @@ class OutputReader:
         """Release prompts and progress bars. Time without credit does not count."""
         self._timer = None
         if any(not stream.silence for stream in self._unfinished):
-            self._on_growth()
+            self._on_printing()
         for stream in list(self._unfinished):
             if self._credit <= 0:
                 break

@@ -1,7 +1,7 @@
 """--preload: finding or making the warm process that suits a job, and having it fork a shepherd.
 
 A daemon keeps the few that were used last. What is fixed as an interpreter starts (its command,
-directory, limits and thread count) picks one. That one judges the rest itself, since only it knows
+directory, limits and thread count) picks one. That one checks the rest itself, since only it knows
 what its imports looked at (inside/warm/freshness.py).
 """
 
@@ -12,8 +12,8 @@ from typing import Any
 
 from pyrun.orted.inside import orders
 from pyrun.orted.node.launch import Starter, StartError
-from pyrun.orted.node.shepherds import Shepherd, ShepherdPool
-from pyrun.orted.node.warm_process import WarmProcess
+from pyrun.orted.node.shepherds import ShepherdHandle, ShepherdPool
+from pyrun.orted.node.warm_process import WarmHandle
 from pyrun.orted.system.programs import explain_unstartable
 from pyrun.orted.system.python_command import preloadable
 from pyrun.protocol.errors import PyrunError, UsageError
@@ -31,7 +31,7 @@ class _Slot:
     """The place of one warm process. Jobs take turns to talk to it."""
 
     def __init__(self) -> None:
-        self.process: WarmProcess | None = None
+        self.process: WarmHandle | None = None
         self.turn = asyncio.Lock()
         self.users = 0
 
@@ -87,7 +87,7 @@ class Preloading:
         process = self._slot and self._slot.process
         return process.pid if process and process.alive else None
 
-    async def shepherd(self) -> Shepherd:
+    async def shepherd(self) -> ShepherdHandle:
         slots = _slots.setdefault(self._shepherds, {})
         key = self._key()
         slot = self._slot = slots[key] = slots.pop(key, _Slot())
@@ -112,23 +112,23 @@ class Preloading:
         start = self._spec.preload, self._argv, self._cwd, self._directory
         return repr((start, threads, cpus, state, bool(self._spec.terminal)))
 
-    async def _shepherd_from(self, slot: _Slot) -> Shepherd:
+    async def _shepherd_from(self, slot: _Slot) -> ShepherdHandle:
         try:
             if slot.process and slot.process.alive:
                 outcome = await self._fork(slot.process)
-                if isinstance(outcome, Shepherd):
+                if isinstance(outcome, ShepherdHandle):
                     return outcome
             slot.drop()
-            slot.process = WarmProcess(self._shepherds, self._spec.terminal)
+            slot.process = WarmHandle(self._shepherds, self._spec.terminal)
             await self._import(slot.process)
-            if isinstance(outcome := await self._fork(slot.process), Shepherd):
+            if isinstance(outcome := await self._fork(slot.process), ShepherdHandle):
                 return outcome
             raise self._explain(outcome, slot.process)
         except BaseException:
             slot.drop()
             raise
 
-    async def _import(self, process: WarmProcess) -> None:
+    async def _import(self, process: WarmHandle) -> None:
         apps = [(self._argv, self._cwd, self._environment)]
         process.send("become", self._settings | {"apps": apps, "mem_bind": False}, self._cpus)
         program, cpus = self._settings["programs"][self._app], sorted(os.sched_getaffinity(0))
@@ -139,7 +139,7 @@ class Preloading:
             case answer:
                 raise self._explain(answer, process)
 
-    async def _fork(self, process: WarmProcess) -> "Shepherd | orders.Message":
+    async def _fork(self, process: WarmHandle) -> "ShepherdHandle | orders.Message":
         """A shepherd, or the answer that came instead."""
         apps = [
             (self._settings["programs"][app], self._environments[app]) for app in self._environments
@@ -153,9 +153,9 @@ class Preloading:
             warnings = process.warnings if self._has_rank_0 else []
             self._settings["printed"] = process.printed_by_imports
             self._settings["warnings"] = raw("".join(f"pyrun: {each}\n" for each in warnings))
-            return self._shepherds.own(Shepherd(answer[1], ours.detach()))
+            return self._shepherds.own(ShepherdHandle(answer[1], ours.detach()))
 
-    def _explain(self, answer: "orders.Message", process: WarmProcess) -> Exception:
+    def _explain(self, answer: "orders.Message", process: WarmHandle) -> Exception:
         match answer:
             case ("refused", cause, remedy):
                 return PyrunError(cause, remedy)

@@ -26,7 +26,7 @@ _IDLE_SECONDS = 60.0  # After which all but one of the empty shepherds go.
 _LEAVING = 8.0  # Seconds that shepherds have to kill their processes when the daemon leaves.
 
 
-class Shepherd:
+class ShepherdHandle:
     """Hands its user the shepherd's messages (inside/orders.py), or ("died",) at its death."""
 
     def __init__(self, pid: int, descriptor: int) -> None:
@@ -44,7 +44,7 @@ class Shepherd:
         known_children.add(pid)
 
     @classmethod
-    def start(cls, module: str = "shepherd", stdio: Sequence[int] = ()) -> "Shepherd":
+    def start(cls, module: str = "shepherd", stdio: Sequence[int] = ()) -> "ShepherdHandle":
         """Run a module of inside/, with descriptors for its standard streams if it needs any."""
         argv = [sys.executable, "-I", "-S", "-c", _BOOT.format(module), _INSIDE]
         ours, theirs = socket.socketpair()
@@ -159,20 +159,20 @@ class Shepherd:
 
 class ShepherdPool:
     def __init__(self, early: EarlyShepherd | None) -> None:
-        self._all: set[Shepherd] = set()
-        self._idle: list[Shepherd] = []
+        self._all: set[ShepherdHandle] = set()
+        self._idle: list[ShepherdHandle] = []
         self._trimming: asyncio.TimerHandle | None = None
         if early:
-            self._idle.append(self.own(Shepherd(*early)))
+            self._idle.append(self.own(ShepherdHandle(*early)))
 
-    def lease(self) -> Shepherd:
+    def lease(self) -> ShepherdHandle:
         while self._idle:
             if (shepherd := self._idle.pop()).alive:
                 shepherd.wake()
                 return shepherd
-        return self.own(Shepherd.start())
+        return self.own(ShepherdHandle.start())
 
-    def release(self, shepherd: Shepherd, reusable: bool) -> None:
+    def release(self, shepherd: ShepherdHandle, reusable: bool) -> None:
         shepherd.on_message = lambda _: None
         if not reusable:
             shepherd.dismiss()
@@ -192,7 +192,7 @@ class ShepherdPool:
                 shepherd.kill()
             await asyncio.wait([shepherd.gone for shepherd in late], timeout=1)
 
-    def own(self, shepherd: Shepherd) -> Shepherd:
+    def own(self, shepherd: ShepherdHandle) -> ShepherdHandle:
         """Have `close` see to it."""
         self._all.add(shepherd)
         shepherd.gone.add_done_callback(lambda _: self._all.discard(shepherd))

@@ -15,7 +15,7 @@ from pyrun.orted.system.scope import Scope
 HOLD = 0.5  # Seconds within which Slurm's copies of one signal have all arrived.
 
 
-class SignalRelay:
+class RankSignals:
     def __init__(self, scope: Scope, deliver: Callable[[int, bool], None], in_step: bool) -> None:
         """`deliver` gets a signal, and whether it is to end the job."""
         self._scope = scope

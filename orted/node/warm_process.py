@@ -7,12 +7,12 @@ from typing import Any
 
 from pyrun.orted.inside import orders
 from pyrun.orted.node.output import open_terminal
-from pyrun.orted.node.shepherds import Shepherd, ShepherdPool
+from pyrun.orted.node.shepherds import ShepherdHandle, ShepherdPool
 
 _MAX_PRINTED = 1 << 20  # Of each stream, from its end.
 
 
-class WarmProcess:
+class WarmHandle:
     """It starts as inside/warm/becoming.py, with streams of the kinds that ranks will have."""
 
     def __init__(self, shepherds: ShepherdPool, terminal: tuple[int, int] | None) -> None:
@@ -33,7 +33,7 @@ class WarmProcess:
                 self._streams[reading] = text
                 os.set_blocking(reading, False)
                 self._loop.add_reader(reading, self._read, reading)
-            self._process = shepherds.own(Shepherd.start("warm.becoming", theirs))
+            self._process = shepherds.own(ShepherdHandle.start("warm.becoming", theirs))
         except BaseException:
             self._close_streams()
             raise

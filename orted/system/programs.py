@@ -40,8 +40,7 @@ def examine(app: App, search_path: str | None, library_path: str) -> Program:
     search_path, second = os.defpath if search_path is None else search_path, _this_second()
     path = find(app.argv[0], app.cwd, search_path)
     compiled = _is_compiled(path, second)
-    words = (word for word in app.argv[:_MAX_WORDS] if word[:1] != "-" and "\n" not in word)
-    named = filter(None, (find(word, app.cwd, search_path) for word in words))
+    named = filter(None, (find(word, app.cwd, search_path) for word in _program_words(app)))
     try:
         directory = os.stat(raw(app.cwd)).st_ino
     except (OSError, ValueError):
@@ -56,6 +55,19 @@ def examine(app: App, search_path: str | None, library_path: str) -> Program:
         _open_mpi_wheel(_behind_wrappers(app, search_path), second),
         _stripped_by_command(app, search_path),
     )
+
+
+def deciding_words(app: App) -> list[str]:
+    """Apps that agree in these and in their directory and paths get the same from `examine`."""
+    wrapped = app.python or os.path.basename(app.argv[0]) in _WRAPPERS
+    return app.argv if wrapped else _program_words(app)
+
+
+def _program_words(app: App) -> list[str]:
+    """Those that may name a program, as an option or a number does not."""
+    program, *args = app.argv[:_MAX_WORDS]
+    names = (word for word in args if word[:1] != "-" and word.strip("0123456789.,:"))
+    return [program, *(word for word in names if "\n" not in word)]
 
 
 def explain_unstartable(app: App, what: str, number: int) -> tuple[int, str, str]:

@@ -57,7 +57,7 @@ class _Box:
 _boxes: dict[WireupNode, _Box] = {}
 
 
-class Notices:
+class FailureNotices:
     def __init__(self, local_job: WireupJob) -> None:
         self._daemon = local_job.daemon
 

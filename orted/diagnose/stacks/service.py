@@ -12,7 +12,7 @@ from pyrun.orted.diagnose.observed import (
     ObservedRank,
 )
 from pyrun.orted.diagnose.stacks.processes import Process, worker_of
-from pyrun.orted.diagnose.stacks.tools import Finding, Tools
+from pyrun.orted.diagnose.stacks.tools import Backtrace, StackTools
 from pyrun.orted.inside.descendants import children_by_parent
 from pyrun.orted.system.threads import in_thread
 from pyrun.orted.tree.exchange import Incoming
@@ -20,7 +20,7 @@ from pyrun.protocol.errors import LimitError
 from pyrun.protocol.phrases import signal_name
 from pyrun.protocol.stacks import Frame, StackGroup, Stacks, TakeStacks, Wait, merge_stacks
 
-_LATE = Finding(note="There was no time left to take a stack.")
+_LATE = Backtrace(note="There was no time left to take a stack.")
 _IMPORTING = "Not started yet: this is the process that imports the modules of --preload."
 _SOURCE_TIME = 0.5
 _LONGEST_SOURCE = 200
@@ -47,7 +47,7 @@ class StackService:
             return stacks
         host, waits = self._daemon.name, _waits(local_job, self._daemon.name)
         processes: dict[int, Process] = {}
-        findings: dict[int, Finding] = {}
+        findings: dict[int, Backtrace] = {}
         turn = self._looking.setdefault(request.job, asyncio.Lock())
         try:
             async with asyncio.timeout(request.time_left * OWN_SHARE), turn:
@@ -66,18 +66,18 @@ class StackService:
             return stacks
 
     async def _look(
-        self, local_job: ObservedJob, processes: dict[int, Process], findings: dict[int, Finding]
+        self, local_job: ObservedJob, processes: dict[int, Process], findings: dict[int, Backtrace]
     ) -> None:
         """Fills the two tables, so that what was found in time is kept."""
         alive = [rank for rank in local_job.ranks.values() if rank.pid and not rank.exit]
         command = local_job.command
 
-        def prepare() -> Tools:
+        def prepare() -> StackTools:
             children = children_by_parent()
             for rank in alive:
                 processes[rank.rank] = worker_of(rank.pid, children)
             search_path = command.apps[0].env.get("PATH") or command.env.get("PATH", os.defpath)
-            return Tools(search_path, local_job.output, len(alive), self._daemon.cores)
+            return StackTools(search_path, local_job.output, len(alive), self._daemon.cores)
 
         async def look_at(rank: ObservedRank) -> None:
             if not rank.exit:
@@ -105,7 +105,9 @@ def _waits(local_job: ObservedJob, host: str) -> list[Wait]:
     ]
 
 
-def _group(rank: ObservedRank, host: str, process: Process | None, finding: Finding) -> StackGroup:
+def _group(
+    rank: ObservedRank, host: str, process: Process | None, finding: Backtrace
+) -> StackGroup:
     group = StackGroup([rank.rank], [host], rank.pid, "", ["not started"])
     if rank.exit:
         code = rank.exit.returncode

@@ -37,13 +37,13 @@ _FORBIDDEN = (
 )
 
 
-class Finding(NamedTuple):
+class Backtrace(NamedTuple):
     tool: Tool | None = None
     threads: parsing.Threads = []
     note: str = ""
 
 
-class Tools:
+class StackTools:
     def __init__(self, search_path: str, output: JobOutput, ranks: int, cores: int) -> None:
         search_path += ":" + os.path.dirname(sys.executable)  # Where our extra puts py-spy.
         self._paths = {tool: find(tool, "/", search_path) for tool in _OPTIONS}
@@ -51,9 +51,11 @@ class Tools:
         self._crowded = ranks > _CROWD * cores
         self._turns = asyncio.Semaphore(min(2 * cores, 32))
 
-    async def look_at(self, process: Process, stderr: RankStream | None) -> Finding:
+    async def look_at(self, process: Process, stderr: RankStream | None) -> Backtrace:
         if process.state == IN_THE_KERNEL:  # It would neither stop for a tool nor take a signal.
-            return Finding(note="It waits for a disk, a file server or a device: see dmesg there.")
+            return Backtrace(
+                note="It waits for a disk, a file server or a device: see dmesg there."
+            )
         tools: list[Tool] = ["eu-stack", "gdb"]
         if process.python:
             for_python: list[Tool] = ["py-spy", "faulthandler"]
@@ -70,9 +72,9 @@ class Tools:
                 threads = await self._dump(process, stderr) if stderr else []
             if threads:
                 second_best = process.python and tool in ("eu-stack", "gdb")
-                return Finding(tool, threads, note if second_best else "")
+                return Backtrace(tool, threads, note if second_best else "")
             note = note or trouble
-        return Finding(note=note or _NATIVE)
+        return Backtrace(note=note or _NATIVE)
 
     async def _dump(self, process: Process, stderr: RankStream) -> parsing.Threads:
         """Have the rank's hook write the stack to stderr, and take it out of the output."""

@@ -9,7 +9,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 
 from ..spawn import Spawner, Unstartable
-from .line import receive, tell
+from .messages import receive, tell
 
 
 class _Becoming(Spawner):

@@ -1,4 +1,4 @@
-"""A shepherd's spawner that forks. Each child raises Forked with its Program and environment."""
+"""A shepherd's spawner that forks. Each child raises Forked with its program and environment."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 
 from ..descriptors import close_all_but
 from ..spawn import Forked, Spawner
-from .program import Program
+from .program import RankProgram
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class ForkingSpawner(Spawner):
     def __init__(self, settings: dict[str, Any], inherited: dict[int, int | None]) -> None:
         super().__init__(settings)
         self.reusable = False
-        self._programs = {app: Program(*each) for app, each in settings["programs"].items()}
+        self._programs = {app: RankProgram(*each) for app, each in settings["programs"].items()}
         self._forkable = {app: program.read() for app, program in self._programs.items()}
         self._printed = settings["printed"]
         self._warnings = settings["warnings"]

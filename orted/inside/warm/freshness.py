@@ -9,7 +9,7 @@ import time
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .importing import Imports
-    from .program import Program
+    from .program import RankProgram
 
 # Read by the interpreter, the loader or the C library, under names that their files do not spell.
 _ALWAYS = (b"PYTHON", b"LD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"OMP_", b"GOMP_", b"KMP_")
@@ -28,7 +28,7 @@ class Freshness:
     def __init__(
         self,
         imports: Imports,
-        program: Program,
+        program: RankProgram,
         environment: dict[bytes, bytes],
         libraries: list[str],
         began: int,
@@ -50,7 +50,7 @@ class Freshness:
     def files_changed(self) -> bool:
         return self._unsure or any(_stamp(path) != old for path, old in self._files.items())
 
-    def difference(self, program: Program, environment: dict[bytes, bytes]) -> str:
+    def difference(self, program: RankProgram, environment: dict[bytes, bytes]) -> str:
         """What would make this app's imports come out otherwise; or nothing."""
         for name in sorted({name for name, _ in environment.items() ^ self._environment.items()}):
             if self._matters(name):
@@ -75,7 +75,7 @@ class Freshness:
             self._in_libraries[name] = any(_holds(path, name + b"\0") for path in self._libraries)
         return self._in_libraries[name]
 
-    def _find_candidates(self, program: Program) -> list[str]:
+    def _find_candidates(self, program: RankProgram) -> list[str]:
         """All along the program's path that an import of ours could have found, in order."""
         found = []
         for entry in (*program.import_path, *sys.path):

@@ -7,7 +7,7 @@ import os
 import sys
 
 from . import libraries
-from .line import Refusal
+from .messages import PreloadError
 
 _RANK_VARIABLES = (
     *("PYRUN_RANK", "PYRUN_LOCAL_RANK", "PYRUN_APPNUM", "RANK", "LOCAL_RANK", "PMI_RANK"),
@@ -16,8 +16,8 @@ _RANK_VARIABLES = (
 _PLACING_THREADS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
-def mpi_refusal(module: str) -> Refusal:
-    return Refusal(
+def mpi_refusal(module: str) -> PreloadError:
+    return PreloadError(
         f"Cannot preload {module}: importing it initializes MPI, which each rank must do itself.",
         "Leave it out of --preload, and name the modules that it imports instead. "
         "mpi4py can be preloaded, but not mpi4py.MPI.",
@@ -41,7 +41,7 @@ def check(module: str) -> None:
     counts = libraries.functions(paths, "libcuda.so", "cuDeviceGetCount")
     cuda = any(count(ctypes.byref(value)) == 0 for count in counts)
     if cuda or _has_open("/dev/kfd"):
-        raise Refusal(
+        raise PreloadError(
             f"Cannot preload {module}: importing it initializes {'CUDA' if cuda else 'ROCm'}, "
             "which a forked process cannot use.",
             "Leave it out of --preload, or move its first use of the GPU into a function. "
@@ -54,7 +54,7 @@ def threads_are_placed(paths: list[str], masks: list[object]) -> bool:
     names = [name for name in _PLACING_THREADS if os.environ.get(name, "false").lower() != "false"]
     placed = bool(names) and any("libgomp" in os.path.basename(path) for path in paths)
     if placed and len(masks) > 1:
-        raise Refusal(
+        raise PreloadError(
             f"With {names[0]} set, OpenMP chooses its CPUs as it is imported, so --preload would "
             "put the threads of all ranks on the same ones.",
             f"Unset {names[0]} (threads still keep to their rank's CPUs), or do without --preload.",

@@ -7,7 +7,7 @@ import os
 import sys
 
 from . import hazards
-from .line import Refusal
+from .messages import PreloadError
 from .seeds import Seeds
 
 TYPE_CHECKING = False
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
-    from .program import Program
+    from .program import RankProgram
 
 _OURS = os.path.dirname(__file__)
 
@@ -23,7 +23,7 @@ _OURS = os.path.dirname(__file__)
 class Imports:
     """Made by importing `modules` as `program` would."""
 
-    def __init__(self, modules: list[str], program: Program) -> None:
+    def __init__(self, modules: list[str], program: RankProgram) -> None:
         self.seeds = Seeds()
         self.readers: dict[str, str] = {}  # The module that first used each variable.
         self.read_all_variables = False
@@ -73,17 +73,17 @@ class Imports:
         module = self._module
         try:
             __import__(module)
-        except Refusal:
+        except PreloadError:
             raise
         except BaseException as error:
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
             if f"{module}.".startswith(f"{missing}."):
-                raise Refusal(
+                raise PreloadError(
                     f"Cannot preload {module}: {sys.executable} has no module {missing}.",
                     "Check the name, or install it for that interpreter.",
                 ) from None
             remedy = "Mend that, or leave it out of --preload."
-            raise Refusal(f"Cannot preload {module}: {_describe(error)}", remedy) from None
+            raise PreloadError(f"Cannot preload {module}: {_describe(error)}", remedy) from None
 
     def _watched_environ(self, plain: Any) -> Any:
         imports, listed = self, set()

@@ -14,12 +14,12 @@ from ..orders import PMI_FD
 from ..shepherd import Shepherd
 from ..spawn import Forked
 from . import hazards, libraries
-from .farewell import Farewell
 from .forking import ForkingSpawner
 from .freshness import Freshness
 from .importing import Imports
-from .line import Refusal, receive, tell
-from .program import Program
+from .messages import PreloadError, receive, tell
+from .program import RankProgram
+from .quick_exit import QuickExit
 from .rebirth import Rebirth
 
 TYPE_CHECKING = False
@@ -37,7 +37,7 @@ def main() -> None:
     try:
         warm = WarmProcess(*receive()[1:])
         warm.serve()
-    except Refusal as refusal:
+    except PreloadError as refusal:
         tell("refused", *refusal.args)
         _leave()
     except Forked as forked:
@@ -54,7 +54,7 @@ class WarmProcess:
         environment: dict[bytes, bytes],
         cpus: list[int],
     ) -> None:
-        program = Program(*described)
+        program = RankProgram(*described)
         os.set_inheritable(PMI_FD, False)
         close_all_but(PMI_FD)
         os.dup2(0, _RETURNED, inheritable=False)  # Ranks need the number: no import may take it.
@@ -75,7 +75,7 @@ class WarmProcess:
         libraries.libc.prctl(_PR_SET_NAME, b"pyrun-preload")
         os.sched_setaffinity(0, cpus)
         os.chdir("/")
-        Farewell()
+        QuickExit()
         tell("imported", hazards.warnings(imports.readers))
 
     def serve(self) -> NoReturn:
@@ -94,7 +94,7 @@ class WarmProcess:
         if self._masks and self._freshness.files_changed():
             return "the modules' files"
         self._masks = masks
-        found = (self._freshness.difference(Program(*each), env) for each, env in apps)
+        found = (self._freshness.difference(RankProgram(*each), env) for each, env in apps)
         return next(filter(None, found), "")
 
     def _fork_shepherd(self, socket: int) -> int:
@@ -119,7 +119,7 @@ class WarmProcess:
         pid = int(os.read(reading, 16) or 0)
         os.close(reading)
         if not pid:
-            raise Refusal(
+            raise PreloadError(
                 "The process with the preloaded modules cannot fork.",
                 "Free some memory, or raise the limit on processes (ulimit -u).",
             )

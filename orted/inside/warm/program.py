@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _machinery: ModuleType = sys.modules["_frozen_importlib_external"]
 
 
-class Program:
+class RankProgram:
     """`kind` is "-c", "-m" or "" for a script. `command` is the whole command line."""
 
     def __init__(

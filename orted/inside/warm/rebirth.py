@@ -14,7 +14,7 @@ from .thread_pools import ThreadPools
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .importing import Imports
-    from .program import Program
+    from .program import RankProgram
 
 _PR_SET_NAME = 15
 _PR_GET_NAME = 16
@@ -43,7 +43,7 @@ class Rebirth:
             libc.sigaction(number, None, action)
             self._handlers.append((number, _signal.getsignal(number), action))
 
-    def begin(self, program: Program, environment: dict[bytes, bytes]) -> None:
+    def begin(self, program: RankProgram, environment: dict[bytes, bytes]) -> None:
         """In a rank that has its descriptors, with all signals blocked."""
         libc.prctl(_PR_SET_NAME, self._name)
         self._take_variables(environment)
@@ -69,7 +69,7 @@ class Rebirth:
             if self._environment.get(name) != value:
                 os.environb[name] = value
 
-    def _take_command(self, program: Program) -> None:
+    def _take_command(self, program: RankProgram) -> None:
         sys.argv = self._imports.kept_argv() or []
         sys.argv[:] = program.argv
         if hasattr(sys, "orig_argv"):

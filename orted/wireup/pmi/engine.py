@@ -7,7 +7,7 @@ travels. A get is always answered from here and never waits: libraries try keys 
 import os
 
 from pyrun.orted.wireup.pmi import process_mapping
-from pyrun.orted.wireup.pmi.wire import Command, Program, Request, SpawnCommand, answer
+from pyrun.orted.wireup.pmi.wire import PmiCommand, Request, SpawnCommand, SpawnedProgram, answer
 from pyrun.orted.wireup.spawn_info import hosts_named
 from pyrun.protocol import names
 from pyrun.protocol.calls import Reply
@@ -22,7 +22,7 @@ MAX_STORED = 1 << 26  # Bytes that one node's ranks may put.
 _MAX_PORT = 960  # As for the process mapping.
 
 
-class Send(Record):
+class SendLine(Record):
     line: bytes
 
 
@@ -39,12 +39,12 @@ class AskHead(Record):
     answer: str
 
 
-class Abort(Record):
+class AbortJob(Record):
     status: int
     message: str
 
 
-Action = Send | EnterBarrier | AskHead | Abort
+Action = SendLine | EnterBarrier | AskHead | AbortJob
 
 
 class Engine:
@@ -68,7 +68,7 @@ class Engine:
             case "abort":
                 # The stack is on the rank's stderr. From 4.3.1, MPICH's message is only "abort".
                 message = request.fields.get("message", "").removesuffix(", error stack:")
-                return Abort(request.number("exitcode"), "" if message == "abort" else message)
+                return AbortJob(request.number("exitcode"), "" if message == "abort" else message)
             case "publish_name":
                 port = encode(request.text("port"))
                 publish = names.Publish(request.text("service"), port, lifetime="job")
@@ -77,7 +77,7 @@ class Engine:
                 return AskHead(names.Unpublish(request.text("service")), "unpublish_result")
             case "lookup_name":
                 return AskHead(names.Lookup(request.text("service")), "lookup_result")
-        return Send(self._answer(rank, request))
+        return SendLine(self._answer(rank, request))
 
     def release(self, data: bytes) -> bytes:
         if data is not self._last_shared:  # Each rank here is released with the same data.
@@ -85,7 +85,7 @@ class Engine:
             self._store.update(zip(lines[::2], lines[1::2], strict=False))
         return answer("barrier_out")
 
-    def _answer(self, rank: int, request: Command) -> bytes:
+    def _answer(self, rank: int, request: PmiCommand) -> bytes:
         match request.name:
             case "get":
                 value = self._store.get(encode(request.text("key")))
@@ -109,7 +109,7 @@ class Engine:
                 return answer("finalize_ack")
         raise ProtocolError(f"{request.name[:60]!r} is not a PMI-1 command.")
 
-    def _init(self, rank: int, request: Command) -> bytes:
+    def _init(self, rank: int, request: PmiCommand) -> bytes:
         if (version := request.number("pmi_version")) != 1:
             raise ProtocolError(f"It asked for PMI-{version}, but pyrun serves PMI-1 and PMIx.")
         self.initialized.add(rank)
@@ -147,7 +147,7 @@ def _spawn(request: SpawnCommand) -> Spawn:
     )
 
 
-def _argv(program: Program) -> list[str]:
+def _argv(program: SpawnedProgram) -> list[str]:
     """MPICH leaves the info key `path`, the program's folder, to its launcher."""
     name, *arguments = program.argv
     return [os.path.join(program.info.get("path", ""), name), *arguments]

@@ -7,7 +7,7 @@ from typing import Protocol
 from pyrun.orted.inside import cleanup
 from pyrun.orted.wireup.dialects import WireupJob
 from pyrun.orted.wireup.pmi import engine, segments
-from pyrun.orted.wireup.pmi.wire import Command, Parser
+from pyrun.orted.wireup.pmi.wire import Parser, PmiCommand
 from pyrun.protocol.calls import HEAD, Reply
 from pyrun.protocol.errors import REFUSED, ProtocolError, PyrunError
 from pyrun.protocol.services import Spawn
@@ -35,7 +35,7 @@ class PmiServer:
     def receive(self, rank: int, data: bytes) -> None:
         try:
             for request in self._parsers[rank].feed(data):
-                if isinstance(request, Command) and request.name == "put":
+                if isinstance(request, PmiCommand) and request.name == "put":
                     self._note_segments(segments.named_by(request.text("value")))
                 self._act(rank, self._engine.handle(rank, request))
                 self._note_state(rank)
@@ -50,7 +50,7 @@ class PmiServer:
 
     def _act(self, rank: int, action: engine.Action) -> None:
         match action:
-            case engine.Send(line):
+            case engine.SendLine(line):
                 self._send(rank, line)
             case engine.EnterBarrier(data):
                 self._local_job.collectives.enter(
@@ -61,7 +61,7 @@ class PmiServer:
                 )
             case engine.AskHead():
                 self._ask_head(rank, action)
-            case engine.Abort(status, message):
+            case engine.AbortJob(status, message):
                 self._local_job.abort(rank, status, message)
                 if self._local_job.ranks[rank].foretold:
                     # It ignores SIGTERM by now, and MPICH would wait to be killed.

@@ -20,7 +20,7 @@ MAX_SPAWN = 1 << 22
 _BETWEEN_FIELDS = re.compile(r" +(?=[\w-]+=)")
 
 
-class Command(Record):
+class PmiCommand(Record):
     name: str
     fields: dict[str, str]
 
@@ -31,18 +31,18 @@ class Command(Record):
         return _number(self.fields, key)
 
 
-class Program(Record):
+class SpawnedProgram(Record):
     argv: list[str]
     count: int
     info: dict[str, str]
 
 
 class SpawnCommand(Record):
-    programs: list[Program]
+    programs: list[SpawnedProgram]
     preput: dict[str, str]  # What the new job's store starts with.
 
 
-Request = Command | SpawnCommand
+Request = PmiCommand | SpawnCommand
 
 
 class Parser:
@@ -63,7 +63,7 @@ class Parser:
         for line in lines:
             if (request := self._take(decode(_bounded(line)))) is not None:
                 requests.append(request)
-            if isinstance(request, Command) and request.name == "abort":
+            if isinstance(request, PmiCommand) and request.name == "abort":
                 self._aborted = True
                 return requests
         _bounded(self._partial)
@@ -106,7 +106,7 @@ def _bounded(line: bytes) -> bytes:
     return line
 
 
-def _command(line: str) -> Command:
+def _command(line: str) -> PmiCommand:
     # A stored value, or an abort's message, is the rest of its line, whatever it looks like.
     last = "message" if line.startswith("cmd=abort ") else "value"
     start, has_last, rest = line.partition(f" {last}=")
@@ -116,13 +116,13 @@ def _command(line: str) -> Command:
         fields[last] = rest
     if "cmd" not in fields:
         raise ProtocolError(f"{line[:60]!r} is not a PMI request.")
-    return Command(fields.pop("cmd"), fields)
+    return PmiCommand(fields.pop("cmd"), fields)
 
 
-def _program(block: dict[str, str]) -> Program:
+def _program(block: dict[str, str]) -> SpawnedProgram:
     arguments = [_text(block, f"arg{i + 1}") for i in range(_number(block, "argcnt", "0"))]
     argv = [_text(block, "execname"), *arguments]
-    return Program(argv, _number(block, "nprocs"), _pairs(block, "info"))
+    return SpawnedProgram(argv, _number(block, "nprocs"), _pairs(block, "info"))
 
 
 def _pairs(block: dict[str, str], kind: str) -> dict[str, str]:

@@ -31,7 +31,7 @@ _SETTINGS = {
 }
 
 
-class Host:
+class PmixHost:
     def __init__(self, channel: Channel, serve: pmix.Serve) -> None:
         self._channel = channel
         self._folder = serve.folder
@@ -108,7 +108,7 @@ class Host:
 def _serve(channel: Channel, serve: pmix.Serve) -> None:
     os.mkdir(serve.folder, 0o700)
     os.environ.update(_SETTINGS)
-    host = Host(channel, serve)
+    host = PmixHost(channel, serve)
     try:
         host.start(serve.jobs)
         while host.local:

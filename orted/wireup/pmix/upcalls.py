@@ -9,9 +9,10 @@ import os
 import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pyrun.orted.wireup.pmix import SERVER_NAMESPACE, abi, requests
+from pyrun.orted.wireup.pmix.libpmix import Libpmix
 from pyrun.protocol import names, pmix
 from pyrun.protocol.calls import Reply
 from pyrun.protocol.errors import PyrunError
@@ -19,9 +20,6 @@ from pyrun.protocol.pmix import WILDCARD, Proc
 from pyrun.protocol.record import Record
 from pyrun.protocol.services import Spawned
 from pyrun.protocol.text import encode
-
-if TYPE_CHECKING:
-    from pyrun.orted.wireup.pmix.host import Host
 
 Callback = Callable[..., None]
 
@@ -56,8 +54,21 @@ _LAST_CONTEXT = 0xFFFFFFFF  # Counting down keeps clear of the numbers that libr
 _FOREIGN_PORT = pmix.Log(f"pyrun: cannot connect. The port is another run's. {pmix.ONE_UNIVERSE}")
 
 
+class UpcallHost(Protocol):
+    node: str
+    library: Libpmix
+    local: dict[str, pmix.Namespace]
+    known: dict[str, pmix.Namespace]
+
+    def call(
+        self, caller: Proc, request: Record, on_reply: Callable[[Reply], None] | None = None
+    ) -> None: ...
+
+    def learn(self, jobs: list[pmix.Namespace]) -> None: ...
+
+
 class Upcalls:
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, host: UpcallHost) -> None:
         self._host = host
         self._library = host.library
         self._foreign: set[bytes] = set()  # What lookups found of other universes: their ports.

@@ -1,8 +1,8 @@
 import pytest
 
 from pyrun.orted.wireup.pmi import engine
-from pyrun.orted.wireup.pmi.engine import Abort, Engine, answer_from_head
-from pyrun.orted.wireup.pmi.wire import Parser, Program, SpawnCommand
+from pyrun.orted.wireup.pmi.engine import AbortJob, Engine, answer_from_head
+from pyrun.orted.wireup.pmi.wire import Parser, SpawnCommand, SpawnedProgram
 from pyrun.protocol.calls import Refusal, Reply
 from pyrun.protocol.errors import NotFoundError, ProtocolError
 from pyrun.protocol.names import Published
@@ -54,17 +54,19 @@ def test_a_rank_is_initialized_between_init_and_finalize(server):
 
 
 def test_an_abort_carries_its_code_and_message(server):
-    assert ask(server, b"cmd=abort exitcode=-1 message=out of luck") == Abort(-1, "out of luck")
+    assert ask(server, b"cmd=abort exitcode=-1 message=out of luck") == AbortJob(-1, "out of luck")
 
 
 def test_a_spawn_honours_its_directory_and_hosts(server):
-    program = Program(["./a"], 2, {"wdir": "sub", "host": "a:2,b[1-2],fd00::1"})
+    program = SpawnedProgram(["./a"], 2, {"wdir": "sub", "host": "a:2,b[1-2],fd00::1"})
     spawn = server.handle(0, SpawnCommand([program], {})).request
     assert (spawn.apps[0].cwd, spawn.hosts) == ("sub", [["a", "b1", "b2", "fd00::1"]])
 
 
 def test_a_spawn_looks_for_its_program_in_the_path_given(server):
-    spawn = server.handle(0, SpawnCommand([Program(["a", "b"], 1, {"path": "/opt"})], {})).request
+    spawn = server.handle(
+        0, SpawnCommand([SpawnedProgram(["a", "b"], 1, {"path": "/opt"})], {})
+    ).request
     assert spawn.apps[0].argv == ["/opt/a", "b"]
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyrun.orted.wireup.pmi.wire import MAX_LINE, Command, Parser, Program, SpawnCommand
+from pyrun.orted.wireup.pmi.wire import MAX_LINE, Parser, PmiCommand, SpawnCommand, SpawnedProgram
 from pyrun.protocol.errors import ProtocolError
 from pyrun.protocol.text import encode
 
@@ -20,12 +20,15 @@ def test_requests_may_be_split_anywhere(size):
     parser, data = Parser(), PUT + SPAWN + b"cmd=barrier_in\ncmd=unfinished"
     pieces = [data[start : start + size] for start in range(0, len(data), size)]
     assert [request for piece in pieces for request in parser.feed(piece)] == [
-        Command("put", {"kvsname": "job", "key": "P0-card", "value": "a=b$c#[1] d=e"}),
+        PmiCommand("put", {"kvsname": "job", "key": "P0-card", "value": "a=b$c#[1] d=e"}),
         SpawnCommand(
-            [Program(["./a", "two  words"], 1, {}), Program(["b"], 3, {"wdir": "/a=b"})],
+            [
+                SpawnedProgram(["./a", "two  words"], 1, {}),
+                SpawnedProgram(["b"], 3, {"wdir": "/a=b"}),
+            ],
             {"PORT": "tag#0$"},
         ),
-        Command("barrier_in", {}),
+        PmiCommand("barrier_in", {}),
     ]
 
 
@@ -36,7 +39,7 @@ def test_an_abort_of_several_lines_is_one_request_wherever_it_is_split():
     for cut in range(len(data)):
         parser = Parser()
         _, *rest = parser.feed(data[:cut]) + parser.feed(data[cut:])
-        assert rest == [Command("abort", {"exitcode": "876242694", "message": message})]
+        assert rest == [PmiCommand("abort", {"exitcode": "876242694", "message": message})]
 
 
 def test_a_name_keeps_its_spaces_and_its_bytes():
@@ -68,4 +71,4 @@ def test_any_input_gives_requests_or_our_own_error(pieces):
     except ProtocolError as error:
         assert error.message.endswith(".")
     else:
-        assert all(isinstance(request, Command | SpawnCommand) for request in requests)
+        assert all(isinstance(request, PmiCommand | SpawnCommand) for request in requests)

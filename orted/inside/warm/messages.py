@@ -5,7 +5,7 @@ To the warm process:
     ("import", modules, program, the environment it was started with, the CPUs to return to)
     ("fork", [(program, environment)], the ranks' distinct CPU masks)      with a socket attached
 To the daemon:
-    ("unstartable", "directory" or "program", errno)
+    ("unstartable", what, errno)
     ("refused", cause, remedy)
     ("imported", warnings)
     ("stale", what differs)                 it is not what a fresh rank would have imported
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ..orders import Message
 
 
-class Refusal(BaseException):
+class PreloadError(BaseException):
     """Its arguments are a cause and a remedy."""
 
 

@@ -30,7 +30,7 @@ _LAYERS: list[tuple[Any, int]] = [
 ]
 
 
-class Farewell:
+class QuickExit:
     """Made right after the imports. It is never freed."""
 
     def __init__(self) -> None:
@@ -41,9 +41,9 @@ class Farewell:
         self._sparing = False
         package = sys.modules[_PACKAGE]
         # Modules are dropped in order, and boot.py has put this entry before those to be spared.
-        sys.modules[f"{_PACKAGE}.tripwire"] = _Tripwire(self._spare_modules)
+        sys.modules[f"{_PACKAGE}.tripwire"] = _ShutdownHook(self._spare_modules)
         # A module that outlives the last collection is emptied, the earliest last.
-        package.tripwire = _Tripwire(self._finalize_the_rest)  # type: ignore[attr-defined]
+        package.tripwire = _ShutdownHook(self._finalize_the_rest)  # type: ignore[attr-defined]
         ctypes.pythonapi["Py_IncRef"](ctypes.py_object((self, package)))
         self._freeze()
 
@@ -54,7 +54,7 @@ class Farewell:
         self._spared = [
             (name, module)
             for name, module in list(sys.modules.items())
-            if type(module) is not _Tripwire and all(module is not each for each in ended)
+            if type(module) is not _ShutdownHook and all(module is not each for each in ended)
         ]
         standard = {id(each) for each in _standard_streams()}
         for each in _finalizable(gc.get_objects()):
@@ -78,7 +78,7 @@ class Farewell:
             self._finalize(ctypes.py_object(each))
 
 
-class _Tripwire(type(sys)):  # type: ignore[misc]
+class _ShutdownHook(type(sys)):  # type: ignore[misc]
     def __init__(self, action: Callable[[], None]) -> None:
         super().__init__(f"{_PACKAGE}.tripwire")
         self._action = action
@@ -90,7 +90,9 @@ class _Tripwire(type(sys)):  # type: ignore[misc]
 
 def _finalizable(objects: list[object]) -> list[object]:
     kinds = {id(type(each)): type(each) for each in objects}
-    wanted = {key for key, kind in kinds.items() if kind is not _Tripwire and _has_finalizer(kind)}
+    wanted = {
+        key for key, kind in kinds.items() if kind is not _ShutdownHook and _has_finalizer(kind)
+    }
     return [each for each in objects if id(type(each)) in wanted]
 
 
