@@ -52,10 +52,11 @@ class _Reports:
         self.key = launch.job, launch.attempt
         self.owed: list[type[tree.JobMessage]] = [tree.Started, tree.Ended, tree.OutputEnded]
         self.failure: Failure | None = None
+        self.forgotten = False  # Until then a failure may follow even OutputEnded.
         self._host, self._now, self._up = host, now, up
 
     def send(self, message: Record) -> None:
-        if self.owed and not self.failure:
+        if not self.forgotten and not self.failure:
             self._up(message)
             if self.owed and type(message) is self.owed[0]:
                 del self.owed[0]
@@ -81,11 +82,11 @@ class _Reports:
         return True
 
     def tell_failure(self) -> None:
-        if self.owed and self.failure:
+        if self.failure and not self.forgotten:
             self._up(tree.Failed(*self.key, self.failure))
 
     def conclude(self) -> None:
-        while self.owed and self.failure:
+        while self.owed and self.failure and not self.forgotten:
             kind = self.owed.pop(0)
             self._up(
                 tree.Ended(*self.key, [self.failure], []) if kind is tree.Ended else kind(*self.key)
@@ -114,7 +115,7 @@ class IsolatedJob:
 
     def send(self, message: Record) -> None:
         if isinstance(message, tree.Forget):
-            self._reports.owed.clear()
+            self._reports.forgotten = True
             self._abandon()
         else:
             self._call(lambda job: job.send(message))
@@ -174,7 +175,7 @@ class JobRelay:
 
     def down(self, message: tree.JobMessage) -> None:
         if isinstance(message, tree.Forget):
-            self._reports.owed.clear()
+            self._reports.forgotten = True
             self._tell_all(message)
             self._members, self._reduction = [], None
             self._running.clear()
