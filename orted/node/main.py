@@ -36,16 +36,16 @@ async def _serve_started(start: dict[str, Any], shepherd: EarlyShepherd) -> None
     check_hello(Hello(*start["hello"]), "the head")
     name = os.environ[start["name_variable"]] if start["name_variable"] else start["name"]
 
-    async def live(node: Node) -> None:
+    async def live(node: NodeMembership) -> None:
         await node.serve(Contact(*start["contact"]), start["time_left"])
         while node.may_rejoin():
             assert node.terms and node.terms.head
             give_up = asyncio.get_running_loop().time() + node.terms.patience
             await node.keep_trying(node.terms.head.replace, give_up)
 
-    node = Node(name, None, shepherd, lambda: None)
-    if node.daemon.in_step and start["given"]:
-        node.daemon.step_variables = step_variables(start["given"], initial_environment())
+    node = NodeMembership(name, None, shepherd, lambda: None)
+    if node.daemon.services.in_step and start["given"]:
+        node.daemon.services.step_variables = step_variables(start["given"], initial_environment())
     await _run(node, live)
 
 
@@ -58,18 +58,18 @@ async def serve_joined(
 ) -> None:
     """A daemon that runs as a service lasts until it is told to stop, and outlives any head."""
 
-    async def live(node: Node) -> None:
+    async def live(node: NodeMembership) -> None:
         while not node.daemon.leaving:
             # A new head may have written another file.
             await node.keep_trying(lambda: read_contact(contact_file), None)
 
-    await _run(Node(name, slots, shepherd, on_joined), live)
+    await _run(NodeMembership(name, slots, shepherd, on_joined), live)
 
 
-async def _run(node: "Node", live: Callable[["Node"], Any]) -> None:
+async def _run(node: "NodeMembership", live: Callable[["NodeMembership"], Any]) -> None:
     living = asyncio.ensure_future(live(node))
     running.on_termination(lambda: node.daemon.terminate() if node.attached else living.cancel())
-    for number in FOR_RANKS - {signal.SIGTERM} if node.daemon.in_step else ():
+    for number in FOR_RANKS - {signal.SIGTERM} if node.daemon.services.in_step else ():
         asyncio.get_running_loop().add_signal_handler(number, node.daemon.pass_on, number)
     try:
         await asyncio.wait([living])
@@ -80,7 +80,7 @@ async def _run(node: "Node", live: Callable[["Node"], Any]) -> None:
         living.result()
 
 
-class Node:
+class NodeMembership:
     """A daemon's membership of a universe."""
 
     def __init__(
@@ -129,7 +129,7 @@ class Node:
         reporting = running.background(self._report(terms, contact.key))
         try:
             reason = await detached
-            if reason and daemon.in_step:
+            if reason and daemon.services.in_step:
                 await daemon.outlast_parent()
         finally:
             self.attached = False
@@ -152,18 +152,21 @@ class Node:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + timeout
         link = await dial(contact, "its parent", timeout)
-        answers: asyncio.Queue[Any] = asyncio.Queue()
+        first: asyncio.Future[tuple[Any, Any]] = loop.create_future()
 
-        def answered(answer: Record) -> None:
+        def answered(answer: Record | None) -> None:
+            if first.done():
+                return
             # Attach now: the next message may be in the same packet.
             adopted = isinstance(answer, Adopt) and self.daemon.attach(link, answer.settings)
-            answers.put_nowait((answer, adopted))
+            first.set_result((answer, adopted))
 
         link.on_message = answered
-        link.on_close = lambda _: answers.put_nowait((None, None))
+        link.on_close = lambda _: answered(None)
         link.send(Join(self.daemon.name))
         try:
-            answer, detached = await asyncio.wait_for(answers.get(), deadline - loop.time())
+            async with asyncio.timeout_at(deadline):
+                answer, detached = await first
         except TimeoutError:
             answer = None
         if isinstance(answer, Adopt):

@@ -10,6 +10,7 @@ import os
 import select
 from collections.abc import Callable
 
+from pyrun.orted.system.scope import Scope
 from pyrun.protocol.tree import OUTPUT_COST, STDERR, STDOUT
 
 MAX_LINE = 1 << 20  # A longer one is released in pieces.
@@ -38,14 +39,16 @@ class Stream:
 class OutputReader:
     def __init__(
         self,
+        scope: Scope,
         emit: Callable[[Stream, bytes], None],
         on_end: Callable[[], None],
         window: int,
-        on_growth: Callable[[], None] = lambda: None,
+        on_printing: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_growth` is called now and then while an unfinished line grows."""
+        """`on_printing` is called now and then while an unfinished line grows."""
+        self._scope = scope
         self._emit = emit
-        self._on_growth = on_growth
+        self._on_printing = on_printing
         self._on_end = on_end
         self._window = self._credit = window
         self._loop = asyncio.get_running_loop()
@@ -67,7 +70,7 @@ class OutputReader:
     def credit(self, size: int) -> None:
         self._credit += size
         # Credit may come from within `send`, and a read must not begin in the middle of another.
-        self._loop.call_soon(self._keep_up)
+        self._scope.call_soon(self._keep_up)
 
     def send(self, stream: Stream, data: bytes) -> None:
         self._credit -= len(data) + OUTPUT_COST
@@ -120,11 +123,11 @@ class OutputReader:
         if self._reading != (self._credit > 0):
             self._reading = not self._reading
             if self._reading:
-                self._loop.add_reader(self._epoll.fileno(), self._read_ready)
+                self._scope.add_reader(self._epoll.fileno(), self._read_ready)
             else:
                 self._loop.remove_reader(self._epoll.fileno())
         if self._reading and self._unfinished and not self._timer:
-            self._timer = self._loop.call_later(_TICK, self._tick)
+            self._timer = self._scope.call_later(_TICK, self._tick)
 
     def _read_ready(self) -> None:
         for _ in range(_READS_AT_ONCE):
@@ -182,7 +185,7 @@ class OutputReader:
         """Release prompts and progress bars. Time without credit does not count."""
         self._timer = None
         if any(not stream.silence for stream in self._unfinished):
-            self._on_growth()
+            self._on_printing()
         for stream in list(self._unfinished):
             if self._credit <= 0:
                 break

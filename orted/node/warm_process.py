@@ -2,18 +2,17 @@
 
 import asyncio
 import os
-import signal
 from collections.abc import Sequence
 from typing import Any
 
 from pyrun.orted.inside import orders
 from pyrun.orted.node.output import open_terminal
-from pyrun.orted.node.shepherds import Shepherd, ShepherdPool
+from pyrun.orted.node.shepherds import ShepherdHandle, ShepherdPool
 
 _MAX_PRINTED = 1 << 20  # Of each stream, from its end.
 
 
-class WarmProcess:
+class WarmHandle:
     """It starts as inside/warm/becoming.py, with streams of the kinds that ranks will have."""
 
     def __init__(self, shepherds: ShepherdPool, terminal: tuple[int, int] | None) -> None:
@@ -34,7 +33,7 @@ class WarmProcess:
                 self._streams[reading] = text
                 os.set_blocking(reading, False)
                 self._loop.add_reader(reading, self._read, reading)
-            self._process = shepherds.own(Shepherd.start("warm.becoming", theirs))
+            self._process = shepherds.own(ShepherdHandle.start("warm.becoming", theirs))
         except BaseException:
             self._close_streams()
             raise
@@ -60,6 +59,7 @@ class WarmProcess:
         return list(map(bytes, self._printed))
 
     def send(self, *message: object, descriptors: Sequence[int] = ()) -> None:
+        self._process.wake()
         self._process.send(message, descriptors)
 
     async def answer(self) -> "orders.Message":
@@ -67,9 +67,7 @@ class WarmProcess:
         try:
             return await self._answers.get()
         except asyncio.CancelledError:
-            if self.alive:
-                os.kill(self._process.pid, signal.SIGKILL)
-            self._process.dismiss()
+            self._process.kill()
             raise
 
     def dismiss(self) -> None:
