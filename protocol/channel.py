@@ -13,6 +13,7 @@ from pyrun.protocol.hello import Hello, check_hello
 from pyrun.protocol.record import Record
 
 _READ_SIZE = 1 << 16
+_LONG_READ_SIZE = 1 << 20
 
 
 class Channel:
@@ -78,7 +79,7 @@ class Channel:
         missing = self._reader.missing
         try:
             if whole and missing > _READ_SIZE:
-                data = self.connection.recv(missing, _socket.MSG_WAITALL)
+                data = self.connection.recv(min(missing, _LONG_READ_SIZE), _socket.MSG_WAITALL)
             else:
                 data = self.connection.recv(_READ_SIZE)
         except OSError:

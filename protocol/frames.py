@@ -1,11 +1,15 @@
 """Frames: records as bytes on a stream. No I/O here.
 
-A frame is two big-endian 32-bit lengths, a msgpack record of the first length, and raw bytes of
-the second. The raw part is the last field of a `Bulk` record, which msgpack would copy twice more.
+A frame begins with two big-endian 32-bit lengths, of which one is 0. The first is that of a msgpack
+record. The second is that of an attachment: the large `data` of a `Bulk` record, which may lie at
+any depth in the next record. So large data is never copied to be sent, however many records hold
+it, and is copied once as it arrives.
 """
 
+import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -15,10 +19,11 @@ from pyrun.protocol.record import Record, from_wire, to_wire
 
 MAX_FRAME = 1 << 30
 _HEADER = struct.Struct("!II")
+_WORTH_ATTACHING = 1 << 14  # Bytes.
 
 
 class Bulk(Record):
-    """A record whose last field is `data: bytes`, and may be large."""
+    """A record with a field `data: bytes`, which may be large."""
 
 
 def reuse_large_buffers() -> None:
@@ -31,25 +36,43 @@ def reuse_large_buffers() -> None:
 
 def pack(record: Record) -> bytes:
     """A record as plain msgpack, without a frame."""
-    return _pack(record)
+    return _pack(record, to_wire)
 
 
 def unpack(data: bytes) -> Record:
     return from_wire(_unpack(data))
 
 
-def encode(record: Record) -> tuple[bytes, bytes]:
-    """The frame for a record, as two pieces to be written in turn."""
+def encode(record: Record) -> list[bytes]:
+    """A record's frames, as pieces to be written in turn. Large data is among them as it is."""
+    pieces: list[bytes] = []
+    body = _pack(record, partial(_detach, pieces))
+    size = len(body) + sum(map(len, pieces[1::2])) if pieces else len(body)
+    if size > MAX_FRAME:
+        raise _too_large(size)
+    pieces.append(_HEADER.pack(len(body), 0) + body)
+    return pieces
+
+
+def _detach(pieces: list[bytes], record: Any) -> list[Any]:
+    """A record's array, with the number of an attachment in place of large data."""
     fields = to_wire(record)
-    raw = fields.pop() if isinstance(record, Bulk) else b""
-    body = _pack(fields)
-    if len(body) + len(raw) > MAX_FRAME:
-        raise LimitError(
-            f"A message of {len(body) + len(raw):,} bytes passes the limit of {MAX_FRAME:,}.",
-            "Pass large data in files.",
-        )
-    # Zero says that there is no raw part, so an empty one is 1.
-    return _HEADER.pack(len(body), len(raw) + isinstance(record, Bulk)) + body, raw
+    if isinstance(record, Bulk):
+        place = record._fields.index("data") + 1
+        data = fields[place]
+        if len(data) > MAX_FRAME:
+            raise _too_large(len(data))
+        if len(data) >= _WORTH_ATTACHING:
+            fields[place] = msgpack.ExtType(0, (len(pieces) // 2).to_bytes(4))
+            pieces += _HEADER.pack(0, len(data)), data
+    return fields
+
+
+def _too_large(size: int) -> LimitError:
+    return LimitError(
+        f"A message of {size:,} bytes passes the limit of {MAX_FRAME:,}.",
+        "Pass large data in files.",
+    )
 
 
 class FrameReader:
@@ -57,52 +80,67 @@ class FrameReader:
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
-        self._fields: list[Any] | None = None  # Of a record whose raw part is still arriving.
-        self.missing = _HEADER.size  # No record is complete before this many more bytes.
+        self._arriving: io.BytesIO | None = None  # An attachment.
+        self._attachments: list[bytes] = []  # Of the next record.
+        self._room = MAX_FRAME
+        self.missing = _HEADER.size  # No frame is complete before this many more bytes.
 
     def feed(self, data: bytes) -> Iterator[Record]:
         """Each record that `data` completes. Raises ProtocolError, after which it is of no use."""
         if len(data) < self.missing:
-            self._pieces.append(data)
+            (self._arriving.write if self._arriving else self._pieces.append)(data)
             self.missing -= len(data)
             return
         start = 0
-        if self._fields is None:
+        if self._arriving:
+            start = self.missing
+            self._arriving.write(memoryview(data)[:start])
+            self._attachments.append(self._arriving.getvalue())
+            self._arriving = None
+        elif self._pieces:
             data = b"".join([*self._pieces, data])
-        else:
-            start, fields, self._fields = self.missing, self._fields, None
-            yield from_wire([*fields, b"".join([*self._pieces, data[:start]])])
-        while True:
-            body_start = end = start + _HEADER.size
+        self._pieces = []
+        while (end := start + _HEADER.size) <= len(data):
+            body, attached = _HEADER.unpack_from(data, start)
+            if body + attached > self._room:
+                raise ProtocolError(f"A frame of {body + attached:,} bytes passes the limit.")
+            if attached and (body or attached < _WORTH_ATTACHING):
+                raise ProtocolError("A frame is neither a record nor an attachment.")
+            self._room -= attached
+            content, end = end, end + body + attached
             if end > len(data):
+                if attached:
+                    # BytesIO fills these very bytes, and hands them back without a copy.
+                    self._arriving, start = io.BytesIO(bytes(attached)), len(data)
+                    self._arriving.write(memoryview(data)[content:])
                 break
-            body, raw = _HEADER.unpack_from(data, start)
-            if body + raw > MAX_FRAME + 1:
-                raise ProtocolError(f"A frame of {body + raw:,} bytes passes the limit.")
-            end += body
-            if end > len(data):
-                break
-            fields = _unpack(data[body_start:end])
-            if raw and type(fields) is list:
-                start, end = end, end + raw - 1
-                if end > len(data):
-                    self._fields = fields
-                    break
-                fields.append(data[start:end])
             start = end
-            yield from_wire(fields)
-        self._pieces, self.missing = [data[start:]], end - len(data)
+            if attached:
+                self._attachments.append(data[content:end])
+            else:
+                yield from_wire(self._fields(data[content:end]))
+        if start < len(data):
+            self._pieces.append(data[start:])
+        self.missing = end - len(data)
+
+    def _fields(self, body: bytes) -> Any:
+        if not self._attachments:
+            return _unpack(body)
+        attachments, self._attachments, self._room = self._attachments, [], MAX_FRAME
+        return _unpack(body, lambda _, number: attachments[int.from_bytes(number)])
 
 
-def _pack(value: object) -> bytes:
+def _pack(record: Record, flatten: Callable[[Any], list[Any]]) -> bytes:
     # The buffer grows as needed. Its default size makes the heap grow and shrink for each message.
     return msgpack.packb(  # type: ignore[call-arg]  # The stubs are older than buf_size.
-        value, default=to_wire, unicode_errors="surrogateescape", buf_size=512
+        record, default=flatten, unicode_errors="surrogateescape", buf_size=512
     )
 
 
-def _unpack(data: bytes) -> Any:
+def _unpack(data: bytes, attachment: Callable[[int, bytes], Any] = msgpack.ExtType) -> Any:
     try:
-        return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogateescape")
-    except (ValueError, TypeError) as error:
+        return msgpack.unpackb(
+            data, strict_map_key=False, unicode_errors="surrogateescape", ext_hook=attachment
+        )
+    except (ValueError, TypeError, IndexError) as error:
         raise ProtocolError(f"A frame is not msgpack: {error}.") from None

@@ -2,12 +2,16 @@
 
 A link's owner sets `on_message` and `on_close`. Sending never blocks and never raises for a peer
 that is gone: the owner hears of that once, through `on_close`, unless it closed the link itself.
+
+Records leave in the order in which they were sent. One that has to wait is only referred to, and is
+handed to the socket a little at a time, so a link holds no copy of data that others send too.
 """
 
 import asyncio
 import socket
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from pyrun.protocol.errors import PyrunError
@@ -17,6 +21,9 @@ from pyrun.protocol.record import Record
 
 _KEEPALIVE = 15  # Seconds between probes, of which Linux sends 9.
 _UNIX_BUFFER = 1 << 20  # A frame of output fits, so each costs its reader one wake-up.
+_WRITE_SIZE = 1 << 17  # TLS copies what it is given, twice.
+_WRITES_IN_A_TURN = 8  # Then the loop serves others, however fast this peer reads.
+_HIGH_WATER = 1 << 16  # In the transport's buffer.
 _STRANGERS_BYTES = 4096
 _STRANGERS_SECONDS = 60.0
 
@@ -70,6 +77,9 @@ class StreamLink(Link, asyncio.Protocol):
         self.on_hello: Callable[[], None] = lambda: None
         self._reader = FrameReader()
         self._greeted = False
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._unsent_size = 0
+        self._next_turn: asyncio.Handle | None = None
         self._backed_up = False
         self._lost = asyncio.Event()
         self._probation: asyncio.TimerHandle | None = None
@@ -87,6 +97,7 @@ class StreamLink(Link, asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(_HIGH_WATER)
         address = transport.get_extra_info("sockname")
         if isinstance(address, tuple):
             self.local_address = address[0]
@@ -120,6 +131,7 @@ class StreamLink(Link, asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         if self._probation:
             self._probation.cancel()
+        self._unsent.clear()
         self._lost.set()
         if not self.closed:
             self.closed = True
@@ -130,23 +142,68 @@ class StreamLink(Link, asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._backed_up = False
+        self._write_soon()  # Not from within the transport, which may be in the middle of a write.
 
     def send(self, record: Record) -> None:
+        if not self.closed:
+            self.send_encoded(encode(record))
+
+    def send_encoded(self, pieces: Sequence[bytes]) -> None:
+        """Send what `encode` gave, which other links may be sending too."""
         if self.closed or self._transport.is_closing():
             return
-        if self._backed_up and self._transport.get_write_buffer_size() > MAX_FRAME:
+        if self._unsent_size > MAX_FRAME:
             self._transport.abort()  # It asks and asks, and never reads.
             return
-        header, raw = encode(record)
-        self._transport.writelines((header, raw) if raw else (header,))
+        size = sum(map(len, pieces))
+        if size <= _WRITE_SIZE and not self._unsent and not self._backed_up:
+            self._transport.writelines(pieces)
+            return
+        self._unsent += pieces
+        self._unsent_size += size
+        if not self._next_turn:
+            self._write()
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._transport.close()
+            if not self._unsent:
+                self._transport.close()
+
+    def abort(self, reason: str) -> None:
+        if not self.closed:
+            self._unsent.clear()  # A peer that is given up on may never take it.
+            super().abort(reason)
 
     async def flushed(self) -> None:
         await self._lost.wait()
+
+    def _write_soon(self) -> None:
+        if self._unsent and not self._next_turn:
+            self._next_turn = asyncio.get_running_loop().call_soon(self._write)
+
+    def _write(self) -> None:
+        self._next_turn = None
+        for _ in range(_WRITES_IN_A_TURN):
+            if not self._unsent or self._backed_up or self._transport.is_closing():
+                return
+            self._transport.writelines(self._take_unsent())
+            if self.closed and not self._unsent:
+                self._transport.close()
+        self._write_soon()
+
+    def _take_unsent(self) -> list[bytes | memoryview]:
+        taken, room = [], _WRITE_SIZE
+        while self._unsent and room:
+            piece = self._unsent.popleft()
+            if len(piece) > room:
+                view = memoryview(piece)
+                self._unsent.appendleft(view[room:])
+                piece = view[:room]
+            taken.append(piece)
+            room -= len(piece)
+        self._unsent_size -= _WRITE_SIZE - room
+        return taken
 
 
 async def attach(link: StreamLink, connection: socket.socket) -> None:

@@ -5,6 +5,7 @@ A rank names itself in each call. Its values are opaque: see values.py.
 
 from typing import Literal
 
+from pyrun.protocol.frames import Bulk
 from pyrun.protocol.record import Record
 
 MAX_KEY_LENGTH = 1024
@@ -16,7 +17,7 @@ MAX_GATHERED = 256 << 20  # Of what all ranks bring to one fence or allgather.
 Operation = Literal["barrier", "fence", "allgather"]
 
 
-class Value(Record):
+class Value(Bulk):
     data: bytes
 
 
@@ -33,7 +34,7 @@ class GetTopology(Record):
     """Answered with the node's Topology."""
 
 
-class Put(Record):
+class Put(Bulk):
     key: str
     data: bytes
 
@@ -46,7 +47,7 @@ class Get(Record):
     timeout: float | None
 
 
-class Meet(Record):
+class Meet(Bulk):
     """Answered when all ranks have sent one: for an allgather, with a Value that lists theirs."""
 
     operation: Operation
@@ -54,7 +55,7 @@ class Meet(Record):
     data: bytes
 
 
-class Send(Record):
+class Send(Bulk):
     """Answered once the message waits on the node of `target`."""
 
     target: int
@@ -70,7 +71,7 @@ class Receive(Record):
     timeout: float | None
 
 
-class Letter(Record):
+class Letter(Bulk):
     serial: int
     source: int
     tag: int

@@ -53,7 +53,7 @@ class StopRanks(JobMessage):
     spare_helpers: bool = False  # With SIGKILL: what has had no signal yet gets SIGTERM first.
 
 
-class Stdin(JobMessage):
+class Stdin(JobMessage, Bulk):
     """The next piece of input, or its end if empty. The next follows after StdinTaken."""
 
     data: bytes

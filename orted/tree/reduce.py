@@ -1,13 +1,14 @@
 """One job's passage through one daemon: messages are copied going down, and merged going up.
 
-Its members are the children that have ranks of the job at or below them, and the job's part on this
-very node, which looks like one more child. There is no I/O here.
+Its members are the children that have ranks of the job at or below them, and the job's ranks on
+this very node, which look like one more child. There is no I/O here.
 """
 
 from collections import deque
 from collections.abc import Callable, Collection
 from typing import Protocol
 
+from pyrun.orted.tree.broadcast import broadcast
 from pyrun.protocol import tree
 from pyrun.protocol.notices import Note, merge_notes
 from pyrun.protocol.record import Record
@@ -60,8 +61,7 @@ class Reduction:
                 self._up(tree.StdinTaken(*self._launch, False))
         elif isinstance(message, tree.Release):
             self._told.discard((message.kind, message.round))
-        for member in list(members):
-            member.send(message)
+        broadcast(members, message)
         if not self._members:
             self._pass_on()
 

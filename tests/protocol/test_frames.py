@@ -10,7 +10,7 @@ from pyrun.protocol.calls import Call, Refusal, Reply, Routed
 from pyrun.protocol.client import Submit
 from pyrun.protocol.errors import NotFoundError, ProtocolError, PyrunError
 from pyrun.protocol.frames import MAX_FRAME, FrameReader, encode, pack, unpack
-from pyrun.protocol.job import App, JobSpec
+from pyrun.protocol.job import App, JobSpec, ShippedFile
 from pyrun.protocol.placement import Placement
 from pyrun.protocol.services import Port
 
@@ -41,6 +41,34 @@ def test_a_stream_may_be_cut_anywhere():
 
 def test_a_stream_may_come_byte_by_byte():
     assert read(*(bytes([byte]) for byte in STREAM)) == RECORDS
+
+
+def test_large_data_is_attached_as_it_is_at_any_depth():
+    first, second = b"a" * 20_000, b"b" * 30_000
+    files = [ShippedFile("a", 0, first), ShippedFile("c", 0, b"c"), ShippedFile("b", 0, second)]
+    records = [Submit(1, SPEC.replace(ship=files)), tree.Release(1, 0, "fence", 0, first), *RECORDS]
+    pieces = [piece for record in records for piece in encode(record)]
+    assert [id(piece) for piece in pieces if len(piece) > 1000] == [
+        id(first),
+        id(second),
+        id(first),
+    ]
+    stream = b"".join(pieces)
+    for step in 1, 7, 4096, 20_008, 25_000, len(stream):
+        assert read(*(stream[at : at + step] for at in range(0, len(stream), step))) == records
+
+
+def test_attachments_count_towards_the_limit_of_their_record():
+    with pytest.raises(ProtocolError, match="passes the limit"):
+        read(struct.pack("!II", 0, 20_000), bytes(20_000), struct.pack("!II", 0, MAX_FRAME))
+
+
+def test_a_record_that_names_a_missing_attachment_is_refused():
+    *attachment, _ = encode(tree.Release(1, 0, "fence", 0, bytes(20_000)))
+    record = frame([tree.Release._tag, 1, 0, "fence", 0, msgpack.ExtType(0, b"\1")])
+    for before in [], attachment:
+        with pytest.raises(ProtocolError):
+            read(*before, record)
 
 
 def test_an_oversized_frame_is_refused_from_its_header():

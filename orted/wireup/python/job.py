@@ -27,7 +27,7 @@ class Job:
         self._exchange = local_job.daemon.exchange
         self._shelves = {rank: Store(rank) for rank in local_job.ranks}
         self._mailboxes = {rank: Mailbox(rank) for rank in local_job.ranks}
-        self._meetings = Meetings(local_job.collectives, self._map.size)
+        self._meetings = Meetings(local_job.collectives, self._map.size, len(local_job.ranks))
         self._exited = {rank for rank, local in local_job.ranks.items() if local.exit}
         self._exit_calls: dict[int, list[Incoming]] = {}  # From other daemons, by our rank.
         self._watches: dict[int, Callable[[], None]] = {}  # Ours to them, by their rank.
