@@ -6,6 +6,7 @@ surrogate escapes, whatever the locale of either end: see `portable`.
 
 import os
 
+from pyrun.protocol.frames import Bulk
 from pyrun.protocol.placement import Placement
 from pyrun.protocol.record import Record
 
@@ -35,7 +36,7 @@ class App(Record):
     python: bool = False  # It was given as script.py or -m MODULE, and we chose argv[0].
 
 
-class ShippedFile(Record):
+class ShippedFile(Bulk):
     """A file that each node writes to a folder of the job's own before the ranks start."""
 
     name: str

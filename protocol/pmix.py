@@ -4,6 +4,7 @@ The host makes calls (protocol/calls.py) on behalf of its ranks: those below, th
 and Spawn. Its daemon serves them or passes them on.
 """
 
+from pyrun.protocol.frames import Bulk
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.record import Record
 
@@ -79,7 +80,7 @@ class Log(Record):
     text: str
 
 
-class Fence(Record):
+class Fence(Bulk):
     """All of one job's ranks on this node have entered a fence of that job. Answered by Data."""
 
     data: bytes
@@ -95,11 +96,11 @@ class FetchData(Record):
     proc: Proc
 
 
-class Data(Record):
+class Data(Bulk):
     data: bytes
 
 
-class Gather(Record):
+class Gather(Bulk):
     """Host to head: its share of an operation among any ranks of any jobs.
 
     Answered by Gathered when all the participants have been spoken for.
@@ -111,7 +112,7 @@ class Gather(Record):
     data: bytes = b""
 
 
-class Gathered(Record):
+class Gathered(Bulk):
     number: int  # No other gather in this universe has it.
     jobs: list[Namespace]
     data: bytes
