@@ -21,6 +21,7 @@ from pyrun.orted.node.local_job import LocalJob
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.node.signal_relay import HOLD
 from pyrun.orted.running import log
+from pyrun.orted.tree.broadcast import broadcast
 from pyrun.orted.tree.children import BEATS, MISSED_BEATS, Child, Children
 from pyrun.orted.tree.exchange import Exchange, Incoming, unreachable
 from pyrun.orted.tree.reduce import Member, Reduction
@@ -255,8 +256,7 @@ class Daemon:
     def _launch(self, launch: tree.Launch) -> None:
         job, stdin = launch.job, launch.spec.stdin
         members: list[Member] = list(self.children.with_ranks(launch.map))
-        for child in members:
-            child.send(launch)
+        broadcast(members, launch)
         local_job = None
         if launch.map.index_of(self.name) is not None:
             local_job = self.local_jobs[job] = self.make_local_job(
