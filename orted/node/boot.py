@@ -5,8 +5,7 @@ import sys
 from typing import Any
 
 from pyrun.orted import early
-
-IMPORTED = "pyrun-daemon: imported"
+from pyrun.orted.tree.marks import IMPORTED
 
 
 def main(start: dict[str, Any]) -> None:

@@ -16,16 +16,14 @@ from typing import Any
 
 from pyrun.orted.launchers import Command
 from pyrun.orted.node import shepherds
-from pyrun.orted.node.boot import IMPORTED
 from pyrun.orted.system.pipes import Pipes
+from pyrun.orted.tree.marks import IMPORTED, NO_INPUT, PYTHON
 from pyrun.protocol.membership import StartFailure
 from pyrun.protocol.settings import UniverseSettings
 
-_PYTHON = "pyrun-daemon: python"
-_NO_INPUT = "pyrun-daemon: no input"
 _PROGRAM = (
-    f'import sys;del sys.path[0];print("{_PYTHON}",flush=True);import json;'
-    f'start=json.loads(sys.stdin.read().strip() or sys.exit(print("{_NO_INPUT}") or 1));'
+    f'import sys;del sys.path[0];print("{PYTHON}",flush=True);import json;'
+    f'start=json.loads(sys.stdin.read().strip() or sys.exit(print("{NO_INPUT}") or 1));'
     'sys.path[:0]=start["path"];'
     "from pyrun.orted.node.boot import main;main(start)"
 )
@@ -50,7 +48,7 @@ class Remote(asyncio.SubprocessProtocol):
         self.command = command
         self.relaying = False  # Its daemons are in: whatever it says now is news.
         self._start = start
-        self._marks = {_PYTHON: 0, _NO_INPUT: 0, IMPORTED: 0}
+        self._marks = {PYTHON: 0, NO_INPUT: 0, IMPORTED: 0}
         self._stdout = self._stderr = b""
         self._status: int | None = None
 
@@ -59,7 +57,7 @@ class Remote(asyncio.SubprocessProtocol):
         delay = 0.1
         while True:
             await self._run_once()
-            if self._marks[_PYTHON] or not any(sign in self._stderr for sign in _TOO_MANY_LOGINS):
+            if self._marks[PYTHON] or not any(sign in self._stderr for sign in _TOO_MANY_LOGINS):
                 return
             await asyncio.sleep(delay * (1 + os.urandom(1)[0] / 256))  # sshd's MaxStartups.
             delay = min(2 * delay, 2)
@@ -77,9 +75,9 @@ class Remote(asyncio.SubprocessProtocol):
         )
         if self._marks[IMPORTED] >= everyone:
             return failure.replace(step="connect")
-        if self._marks[_NO_INPUT]:
+        if self._marks[NO_INPUT]:
             return failure.replace(step="stdin")
-        if self._marks[_PYTHON] > self._marks[IMPORTED]:
+        if self._marks[PYTHON] > self._marks[IMPORTED]:
             return failure.replace(step="import")
         # ssh keeps 255 for itself. srun has no such status, but says so when exec fails.
         ran = self._status not in (None, 255) if everyone == 1 else False
@@ -124,14 +122,14 @@ class Remote(asyncio.SubprocessProtocol):
             "given": self.command.env and dict(self.command.env),
             "origin": [os.uname().nodename, sorted(os.sched_getaffinity(0)), os.nice(0)],
         }
-        pipes.write(json.dumps(start).encode() if self._marks[_PYTHON] else b"", last=True)
+        pipes.write(json.dumps(start).encode() if self._marks[PYTHON] else b"", last=True)
 
     def _received(self, descriptor: int, data: bytes) -> None:
         if descriptor == 1:  # Login scripts print here too.
             lines, _, self._stdout = (self._stdout[-_KEPT:] + data).rpartition(b"\n")
             for mark in self._marks:
                 self._marks[mark] += lines.count(mark.encode())
-            if self._marks[_PYTHON]:
+            if self._marks[PYTHON]:
                 self._heard.set()
         elif self.relaying:
             try:
