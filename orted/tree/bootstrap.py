@@ -11,12 +11,11 @@ import asyncio
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from pyrun.orted.launchers import LAUNCHERS, LaunchRequest
-from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.running import background
-from pyrun.orted.tree.children import Child
+from pyrun.orted.tree.children import Child, Children
 from pyrun.orted.tree.listener import Listener
 from pyrun.orted.tree.remote import Remote, daemon_argv
 from pyrun.protocol import membership
@@ -35,8 +34,23 @@ _SHARE_OF_TIME = 0.9  # A child must report on its subtree before we give up on 
 _EXIT = 2.0  # For ssh or srun to follow its daemons.
 
 
+class TreeNode(Protocol):
+    """The daemon that gathers."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def root(self) -> bool: ...
+    @property
+    def leaving(self) -> bool: ...
+    @property
+    def parent(self) -> Link: ...
+    @property
+    def children(self) -> Children: ...
+
+
 class Bootstrap:
-    def __init__(self, daemon: Daemon, listener: Listener, terms: Adopt) -> None:
+    def __init__(self, daemon: TreeNode, listener: Listener, terms: Adopt) -> None:
         """`terms` are those of our own adoption, which we pass on."""
         self._daemon = daemon
         self._listener = listener

@@ -1,15 +1,23 @@
 """The daemons directly below one daemon: which nodes each leads to, and whether each lives."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Protocol
 
-from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.link import Link
 from pyrun.protocol.record import Record
 
 BEATS = 8  # In a heartbeat timeout.
 MISSED_BEATS = 6  # And a peer is lost, which leaves time to end the job within the timeout.
+
+
+class Destinations(Protocol):
+    """Some of the universe's nodes, such as those of a job's map."""
+
+    @property
+    def hosts(self) -> Sequence[str]: ...
+    def index_of(self, host: str, /) -> int | None: ...
 
 
 class Child:
@@ -51,15 +59,14 @@ class Children:
             if self.routes.get(name) is child:
                 del self.routes[name]
 
-    def with_ranks(self, job_map: JobMap) -> list[Child]:
-        """Those that have ranks at or below them. Costs the smaller of the job and the subtree."""
+    def with_ranks(self, nodes: Destinations) -> list[Child]:
+        """Those that lead to any of the nodes. Costs the smaller of those and the subtree."""
         if not self.routes:
             return []
-        if len(job_map.hosts) < len(self.routes):
-            found = (self.routes.get(host) for host in job_map.hosts)
+        if len(nodes.hosts) < len(self.routes):
+            found = (self.routes.get(host) for host in nodes.hosts)
             return [child for child in dict.fromkeys(found) if child]
-        has_ranks = job_map.index_of
-        return [c for c in self.all if any(has_ranks(name) is not None for name in c.names)]
+        return [c for c in self.all if any(nodes.index_of(name) is not None for name in c.names)]
 
     def check_pulses(self, timeout: float) -> None:
         """Call once a beat. Beats are counted, not seconds: our own stall must blame nobody."""

@@ -27,7 +27,7 @@ Handler = Callable[[R, "Incoming"], Awaitable[Record | None] | None]
 class Incoming:
     """A call that is being served."""
 
-    def __init__(self, session: "Session", call: Call) -> None:
+    def __init__(self, session: "CallSession", call: Call) -> None:
         self.session = session  # One for each client of a head, and for each other daemon.
         self.id, self.job, self.rank = call.id, call.job, call.rank
         self.open = True
@@ -68,7 +68,7 @@ class Incoming:
         self.refuse(error)
 
 
-class Session:
+class CallSession:
     """The calls that one caller has open here."""
 
     def __init__(self, exchange: "Exchange", send: Callable[[Reply], None]) -> None:
@@ -104,15 +104,15 @@ class Exchange:
         self._handlers: dict[type, Handler[Any]] = {}
         self._ids = itertools.count(1)
         self._outgoing: dict[int, tuple[str, Callable[[Reply], None]]] = {}
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, CallSession] = {}
         self._tasks: set[asyncio.Future[Record | None]] = set()
 
     def handle(self, kind: type[R], handler: Handler[R]) -> None:
         self._handlers[kind] = handler
 
-    def session(self, send: Callable[[Reply], None]) -> Session:
+    def session(self, send: Callable[[Reply], None]) -> CallSession:
         """For a caller with a link of its own to us. Close the session when the link closes."""
-        return Session(self, send)
+        return CallSession(self, send)
 
     def start(
         self,
@@ -159,7 +159,7 @@ class Exchange:
                 waiting[1](message)
             return
         if source not in self._sessions:
-            self._sessions[source] = Session(self, partial(self._send, source))
+            self._sessions[source] = CallSession(self, partial(self._send, source))
         self._sessions[source].receive(message)
 
     def lose(self, addresses: Collection[str] | None = None) -> None:

@@ -6,53 +6,52 @@ from typing import TYPE_CHECKING
 from pyrun.protocol import local
 
 if TYPE_CHECKING:
-    from pyrun.orted.node.daemon import Daemon
-    from pyrun.orted.node.local_job import LocalJob, LocalRank
-    from pyrun.orted.wireup.python.server import Server
+    from pyrun.orted.wireup.python.interfaces import ServedJob, ServedRank, ServingNode
+    from pyrun.orted.wireup.python.server import RankServer
 
 
-class Listener:
+class RankSocket:
     """One daemon's socket for the ranks of all its jobs."""
 
-    def __init__(self, daemon: "Daemon") -> None:
+    def __init__(self, daemon: "ServingNode") -> None:
         self.variable = local.RankAccess.new_text()
         self._access = local.RankAccess(self.variable)
-        self.server: Server | None = None
+        self.server: RankServer | None = None
         self._daemon = daemon
         self._listener = local.listen("node", self._access.node)
         asyncio.get_running_loop().add_reader(self._listener, self.open)
 
     def open(self) -> None:
-        from pyrun.orted.wireup.python.server import Server
+        from pyrun.orted.wireup.python.server import RankServer
 
         if self.server is None:
             asyncio.get_running_loop().remove_reader(self._listener)
-            self.server = Server(self._daemon, self._listener, self._access)
+            self.server = RankServer(self._daemon, self._listener, self._access)
 
 
-_doors: dict["Daemon", Listener] = {}
+_sockets: dict["ServingNode", RankSocket] = {}
 
 
-def _door_of(daemon: "Daemon") -> Listener:
-    if daemon not in _doors:
-        _doors[daemon] = Listener(daemon)
-    return _doors[daemon]
+def _socket_of(daemon: "ServingNode") -> RankSocket:
+    if daemon not in _sockets:
+        _sockets[daemon] = RankSocket(daemon)
+    return _sockets[daemon]
 
 
-def install(daemon: "Daemon") -> None:
+def install(daemon: "ServingNode") -> None:
     """Another daemon calls about a rank here, before any of them has connected."""
-    _door_of(daemon).open()
+    _socket_of(daemon).open()
 
 
 class RankApi:
-    def __init__(self, local_job: "LocalJob") -> None:
+    def __init__(self, local_job: "ServedJob") -> None:
         self._job = local_job.job
-        self._listener = _door_of(local_job.daemon)
+        self._listener = _socket_of(local_job.daemon)
 
-    def attach(self, rank: "LocalRank", variables: dict[str, str], /) -> None:
+    def attach(self, rank: "ServedRank", variables: dict[str, str], /) -> None:
         variables[local.RANK_SOCKET_VARIABLE] = self._listener.variable
 
-    def rank_ended(self, rank: "LocalRank", /) -> None:
+    def rank_ended(self, rank: "ServedRank", /) -> None:
         if self._listener.server:
             self._listener.server.rank_ended(self._job, rank.rank)
 

@@ -11,21 +11,21 @@ from pyrun.orted.tree.exchange import Incoming
 from pyrun.orted.wireup.python.mailbox import Mailbox
 from pyrun.orted.wireup.python.meetings import Meetings
 from pyrun.orted.wireup.python.relay import relay
-from pyrun.orted.wireup.python.store import Store
+from pyrun.orted.wireup.python.store import ValueStore
 from pyrun.protocol import rank as requests
 from pyrun.protocol.calls import Reply
 from pyrun.protocol.errors import DisconnectedError, UsageError
 
 if TYPE_CHECKING:
-    from pyrun.orted.node.local_job import LocalJob
+    from pyrun.orted.wireup.python.interfaces import ServedJob
 
 
-class Job:
-    def __init__(self, local_job: "LocalJob") -> None:
+class JobCalls:
+    def __init__(self, local_job: "ServedJob") -> None:
         self._local_job = local_job
         self._map = local_job.launch.map
         self._exchange = local_job.daemon.exchange
-        self._shelves = {rank: Store(rank) for rank in local_job.ranks}
+        self._stores = {rank: ValueStore(rank) for rank in local_job.ranks}
         self._mailboxes = {rank: Mailbox(rank) for rank in local_job.ranks}
         self._meetings = Meetings(local_job.collectives, self._map.size, len(local_job.ranks))
         self._exited = {rank for rank, local in local_job.ranks.items() if local.exit}
@@ -40,13 +40,13 @@ class Job:
         call.reply(requests.Attributes(self._map, self._local_job.launch.parent))
 
     def put(self, request: requests.Put, call: Incoming) -> None:
-        self._shelves[self.caller(call)].put(request.key, request.data)
+        self._stores[self.caller(call)].put(request.key, request.data)
         call.reply()
 
     def get(self, request: requests.Get, call: Incoming) -> None:
         source = request.source
-        if source in self._shelves:
-            self._shelves[source].get(request, call, source in self._exited)
+        if source in self._stores:
+            self._stores[source].get(request, call, source in self._exited)
         elif request.key in (collected := self._meetings.collected.get(source, {})):
             call.reply(requests.Value(collected[request.key]))
         else:
@@ -54,7 +54,7 @@ class Job:
 
     def meet(self, request: requests.Meet, call: Incoming) -> None:
         rank = self.caller(call)
-        self._meetings.enter(rank, self._shelves[rank], request, call)
+        self._meetings.enter(rank, self._stores[rank], request, call)
 
     def send(self, request: requests.Send, call: Incoming) -> None:
         target = request.target
@@ -89,7 +89,7 @@ class Job:
     def rank_ended(self, rank: int) -> None:
         for call in self._exit_calls.pop(rank, ()):
             call.reply()
-        self._shelves[rank].rank_ended()
+        self._stores[rank].rank_ended()
         self._learn_of_exit(rank)
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ import msgpack
 
 from pyrun.orted.tree.exchange import Incoming
 from pyrun.orted.wireup.collectives import Collectives
-from pyrun.orted.wireup.python.store import Store
+from pyrun.orted.wireup.python.store import ValueStore
 from pyrun.protocol import values
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.rank import MAX_GATHERED, Meet, Value
@@ -30,7 +30,7 @@ class Meetings:
         # The round that is being released, its answer, and how many ranks here have yet to get it.
         self._releasing: tuple[bytes, Value | UsageError | None, int] | None = None
 
-    def enter(self, rank: int, store: Store, request: Meet, call: Incoming) -> None:
+    def enter(self, rank: int, store: ValueStore, request: Meet, call: Incoming) -> None:
         share, brought = MAX_GATHERED // self._size, b""
         if request.operation == "fence":
             # What is too large to collect is fetched on demand, as if the rank had asked for that.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyrun.orted.running import background
 from pyrun.orted.tree.exchange import Incoming
-from pyrun.orted.wireup.python.job import Job
+from pyrun.orted.wireup.python.job import JobCalls
 from pyrun.orted.wireup.python.relay import relay
 from pyrun.orted.wireup.python.wakefulness import Wakefulness
 from pyrun.protocol import local, names, rank, registry, services
@@ -20,17 +20,17 @@ from pyrun.protocol.record import Record
 from pyrun.protocol.text import encode
 
 if TYPE_CHECKING:
-    from pyrun.orted.node.daemon import Daemon
+    from pyrun.orted.wireup.python.interfaces import ServingNode
 
-_FOR_THE_JOB: dict[type[Record], Callable[[Job, Any, Incoming], None]] = {
-    rank.GetAttributes: Job.attributes,
-    rank.Put: Job.put,
-    rank.Get: Job.get,
-    rank.Meet: Job.meet,
-    rank.Send: Job.send,
-    rank.Receive: Job.receive,
-    rank.Taken: Job.taken,
-    rank.Abort: Job.abort,
+_FOR_THE_JOB: dict[type[Record], Callable[[JobCalls, Any, Incoming], None]] = {
+    rank.GetAttributes: JobCalls.attributes,
+    rank.Put: JobCalls.put,
+    rank.Get: JobCalls.get,
+    rank.Meet: JobCalls.meet,
+    rank.Send: JobCalls.send,
+    rank.Receive: JobCalls.receive,
+    rank.Taken: JobCalls.taken,
+    rank.Abort: JobCalls.abort,
 }
 _FOR_THE_HEAD: list[type[Record]] = [
     *(registry.Execute, registry.Subscribe, registry.Acknowledge, registry.Describe),
@@ -48,11 +48,13 @@ def _own_topology() -> Record:
     return read_topology()
 
 
-class Server:
-    def __init__(self, daemon: "Daemon", listener: socket.socket, access: local.RankAccess) -> None:
+class RankServer:
+    def __init__(
+        self, daemon: "ServingNode", listener: socket.socket, access: local.RankAccess
+    ) -> None:
         self._daemon = daemon
         self._access = access
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, JobCalls] = {}
         self._wakefulness = Wakefulness()
         exchange = daemon.exchange
         for kind, method in _FOR_THE_JOB.items():
@@ -105,15 +107,15 @@ class Server:
         link.on_message = receive
         link.on_close = lambda _: session.close()
 
-    def _job(self, number: int | None) -> Job:
+    def _job(self, number: int | None) -> JobCalls:
         if number is None or number not in self._daemon.local_jobs:
             raise DisconnectedError(f"Job {number} no longer runs on {self._daemon.name}.")
         if number not in self._jobs:
-            self._jobs[number] = Job(self._daemon.local_jobs[number])
+            self._jobs[number] = JobCalls(self._daemon.local_jobs[number])
         return self._jobs[number]
 
     def _to_job(
-        self, method: Callable[[Job, Any, Incoming], None], request: Record, call: Incoming
+        self, method: Callable[[JobCalls, Any, Incoming], None], request: Record, call: Incoming
     ) -> None:
         method(self._job(call.job), request, call)
 

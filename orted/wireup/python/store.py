@@ -8,7 +8,7 @@ from pyrun.protocol.rank import MAX_KEY_LENGTH, MAX_STORED, Get, Value
 _OVERHEAD = 128  # What a key counts for besides its text and value.
 
 
-class Store:
+class ValueStore:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._values: dict[str, bytes] = {}
