@@ -3,6 +3,7 @@
 import asyncio
 import os
 import ssl
+from contextlib import suppress
 
 from pyrun.protocol import tls
 from pyrun.protocol.addresses import is_own_address
@@ -22,32 +23,28 @@ async def dial(contact: Contact, peer: str, timeout: float) -> StreamLink:
     context = tls.context(contact.key, server=False)
     errors: dict[str, Exception] = {}
     addresses = _worth_trying(contact.addresses)
-    untried = list(addresses)
-    trying: dict[asyncio.Task[StreamLink], str] = {}
+    reached: list[StreamLink] = []
+
+    async def attempt(address: str) -> None:
+        try:
+            reached.append(await _connect(address, contact.port, context, peer))
+        except (OSError, UnicodeError) as error:
+            errors[address] = error
+        if reached and not limit.expired():
+            limit.reschedule(0)  # Which ends the other attempts.
+
     try:
-        async with asyncio.timeout(timeout):
-            while untried or trying:
-                if untried:
-                    address = untried.pop(0)
-                    attempt = _connect(address, contact.port, context, peer)
-                    trying[asyncio.create_task(attempt)] = address
-                done, _ = await asyncio.wait(
-                    trying,
-                    timeout=_STAGGER if untried else None,
-                    return_when=asyncio.FIRST_COMPLETED,
-                )
-                for task in done:
-                    address = trying.pop(task)
-                    try:
-                        return task.result()
-                    except OSError as error:
-                        errors[address] = error
-    except TimeoutError:
-        pass
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout) as limit, asyncio.TaskGroup() as attempts:
+                for address in addresses:
+                    if not reached:
+                        started = attempts.create_task(attempt(address))
+                        await asyncio.wait([started], timeout=_STAGGER)
+        if reached and not reached[0].closed:
+            return reached.pop(0)
     finally:
-        for task in trying:
-            if not task.cancel() and not task.exception():
-                task.result().close()
+        for link in reached:
+            link.close()
     refused = all(isinstance(errors.get(each), ConnectionRefusedError) for each in addresses)
     reasons = [f"{address} ({_why(errors.get(address))})" for address in addresses]
     raise (NobodyListensError if refused else DisconnectedError)(
@@ -64,12 +61,16 @@ async def _connect(address: str, port: int, context: ssl.SSLContext, peer: str) 
     loop = asyncio.get_running_loop()
     link = StreamLink(peer)
     # Under TLS 1.3 a client with the wrong key still connects: only a hello proves the link.
-    outcome: asyncio.Queue[str | None] = asyncio.Queue()
-    link.on_hello = lambda: outcome.put_nowait(None)
-    link.on_close = outcome.put_nowait
+    refusal: asyncio.Future[str | None] = loop.create_future()
+
+    def conclude(reason: str | None = None) -> None:
+        if not refusal.done():
+            refusal.set_result(reason)
+
+    link.on_hello = link.on_close = conclude
     await loop.create_connection(lambda: link, address, port, ssl=context, server_hostname="")
     try:
-        if reason := await outcome.get():
+        if reason := await refusal:
             raise ConnectionError(reason.rstrip("."))
     except BaseException:
         link.close()

@@ -66,7 +66,8 @@ class Bootstrap:
         self._remotes: dict[Remote, asyncio.Task[None]] = {}
         self._nodes: list[NodeInfo] = []
         self._failures: list[StartFailure] = []
-        self._news = asyncio.Event()
+        self._complete: asyncio.Future[None] = self._loop.create_future()
+        self._patience: asyncio.Timeout | None = None  # Of `gather`.
         self._arrivals = 0
         self._reported = False
 
@@ -102,24 +103,16 @@ class Bootstrap:
 
     async def gather(self) -> Joined:
         """Wait for the subtree."""
-        ticking = self._loop.call_later(_PROGRESS, self._news.set)
-        settled = self._deadline
+        self._ticking = self._loop.call_later(_PROGRESS, self._report_progress)
         try:
-            while (self._expected or self._gathering) and self._loop.time() < settled:
-                failures, pending = len(self._failures), len(self._expected)
-                await self._news.wait()
-                self._news.clear()
-                changed = (failures, pending) != (len(self._failures), len(self._expected))
-                if self._failures and changed and not self.terms.settings.best_effort:
-                    settled = min(self._deadline, self._loop.time() + _SETTLE)
-                if ticking.when() <= self._loop.time() + 0.01:
-                    ticking = self._loop.call_later(_PROGRESS, self._news.set)
-                    self._daemon.parent.send(membership.Progress(self._arrivals))
-                    self._arrivals = 0
+            async with asyncio.timeout_at(self._deadline) as self._patience:
+                self._review()
+                await self._complete
+        except TimeoutError:
+            if self._patience and self._patience.when() == self._deadline:
+                self._give_up([*self._expected, *(child.name for child in self._gathering)])
         finally:
-            ticking.cancel()
-        if self._loop.time() >= self._deadline:
-            self._give_up([*self._expected, *(child.name for child in self._gathering)])
+            self._ticking.cancel()
         self._reported = True
         for remote in self._remotes:
             remote.relaying = not self._failures
@@ -141,6 +134,20 @@ class Bootstrap:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def _review(self) -> None:
+        """A daemon has come, reported or failed."""
+        if not self._patience or self._complete.done():
+            return
+        if not self._expected and not self._gathering:
+            self._complete.set_result(None)
+        elif self._failures and not self.terms.settings.best_effort:
+            self._patience.reschedule(min(self._deadline, self._loop.time() + _SETTLE))
+
+    def _report_progress(self) -> None:
+        self._ticking = self._loop.call_later(_PROGRESS, self._report_progress)
+        self._daemon.parent.send(membership.Progress(self._arrivals))
+        self._arrivals = 0
+
     # From the daemon.
 
     def receive(self, child: Child, message: Record) -> None:
@@ -151,7 +158,7 @@ class Bootstrap:
             else:
                 self._nodes += message.nodes
                 self._failures += message.failures
-                self._news.set()
+                self._review()
         elif isinstance(message, membership.Progress):
             self._arrivals += message.count
         elif isinstance(message, membership.Listening):
@@ -169,7 +176,7 @@ class Bootstrap:
             return False
         self._gathering.pop(child, None)
         self._failures.append(StartFailure([child.name], "lost", "", reason))
-        self._news.set()
+        self._review()
         return True
 
     # Starting.
@@ -207,7 +214,7 @@ class Bootstrap:
             below = [host.name for host in self._expected.pop(name, ())]
             if below and not self._deeper:
                 self._failures.append(StartFailure(below, "parent", "", ""))
-        self._news.set()
+        self._review()
 
     # Admitting.
 
@@ -223,7 +230,7 @@ class Bootstrap:
             below = self._expected.pop(name)
             self._gathering[self._adopt(name, link, below)] = below
             self._arrivals += 1
-            self._news.set()
+            self._review()
         elif name in daemon.children.routes or name == daemon.name:
             taken = AlreadyExistsError(
                 f"The universe has a node called {name} already.", "Give this one another name."
