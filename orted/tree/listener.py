@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 from pyrun.orted.running import background
+from pyrun.orted.tree.accept import Acceptor
 from pyrun.protocol import tls
 from pyrun.protocol.addresses import is_loopback, own_addresses
 from pyrun.protocol.errors import PyrunError, UsageError
@@ -23,6 +24,7 @@ _MAX_STRANGERS = 1024  # Then the oldest makes room: idle connections must not l
 class Listener:
     def __init__(self, settings: UniverseSettings, favourite_port: int = 0) -> None:
         self._listeners: list[socket.socket] = []
+        self._acceptors: list[Acceptor] = []
         self._handshakes: dict[asyncio.Task[None], None] = {}
         if settings.launcher == "local" and not settings.interfaces:
             self.addresses = bound = ["127.0.0.1"]
@@ -44,14 +46,14 @@ class Listener:
         """`on_visitor` gets each link that has shown the key, with its first message."""
         self._context = tls.context(key, server=True)
         self._on_visitor = on_visitor
-        for listener in self._listeners:
-            asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+        while self._listeners:
+            self._acceptors.append(Acceptor(self._listeners.pop(), self._admit))
 
     def close(self) -> None:
         while self._listeners:
-            listener = self._listeners.pop()
-            asyncio.get_running_loop().remove_reader(listener)
-            listener.close()
+            self._listeners.pop().close()
+        while self._acceptors:
+            self._acceptors.pop().close()
         for handshake in self._handshakes:
             handshake.cancel()
 
@@ -63,7 +65,6 @@ class Listener:
                     listener = socket.create_server(
                         (address, port), family=family, backlog=socket.SOMAXCONN
                     )
-                    listener.setblocking(False)
                     self._listeners.append(listener)
                     port = listener.getsockname()[1]
                 return port
@@ -76,11 +77,7 @@ class Listener:
             "Give a wider range, above 1023.",
         )
 
-    def _accept(self, listener: socket.socket) -> None:
-        try:
-            connection, _ = listener.accept()
-        except OSError:
-            return
+    def _admit(self, connection: socket.socket) -> None:
         room = min(_MAX_STRANGERS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         if len(self._handshakes) >= room:
             oldest = next(iter(self._handshakes))

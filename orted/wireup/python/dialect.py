@@ -1,8 +1,8 @@
 """What every job gets of the rank API: the way to a socket. The rest loads when it is used."""
 
-import asyncio
 from typing import TYPE_CHECKING
 
+from pyrun.orted.tree.accept import Acceptor
 from pyrun.protocol import local
 
 if TYPE_CHECKING:
@@ -18,15 +18,14 @@ class RankSocket:
         self._access = local.RankAccess(self.variable)
         self.server: RankServer | None = None
         self._daemon = daemon
-        self._listener = local.listen("node", self._access.node)
-        asyncio.get_running_loop().add_reader(self._listener, self.open)
+        listener = local.listen("node", self._access.node)
+        Acceptor(listener, lambda connection: self.open().admit(connection), rationed=False)
 
-    def open(self) -> None:
+    def open(self) -> "RankServer":
         from pyrun.orted.wireup.python.server import RankServer
 
-        if self.server is None:
-            asyncio.get_running_loop().remove_reader(self._listener)
-            self.server = RankServer(self._daemon, self._listener, self._access)
+        self.server = self.server or RankServer(self._daemon, self._access)
+        return self.server
 
 
 _sockets: dict["ServingNode", RankSocket] = {}
@@ -46,15 +45,15 @@ def install(daemon: "ServingNode") -> None:
 class RankApi:
     def __init__(self, local_job: "ServedJob") -> None:
         self._job = local_job.job
-        self._listener = _socket_of(local_job.daemon)
+        self._socket = _socket_of(local_job.daemon)
 
     def attach(self, rank: "ServedRank", variables: dict[str, str], /) -> None:
-        variables[local.RANK_SOCKET_VARIABLE] = self._listener.variable
+        variables[local.RANK_SOCKET_VARIABLE] = self._socket.variable
 
     def rank_ended(self, rank: "ServedRank", /) -> None:
-        if self._listener.server:
-            self._listener.server.rank_ended(self._job, rank.rank)
+        if self._socket.server:
+            self._socket.server.rank_ended(self._job, rank.rank)
 
     def close(self) -> None:
-        if self._listener.server:
-            self._listener.server.forget(self._job)
+        if self._socket.server:
+            self._socket.server.forget(self._job)

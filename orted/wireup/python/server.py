@@ -1,6 +1,5 @@
 """Admits ranks to a node daemon, and hands each call to its job here, or to the head."""
 
-import asyncio
 import socket
 from collections.abc import Callable
 from functools import cache, partial
@@ -38,7 +37,6 @@ _FOR_THE_HEAD: list[type[Record]] = [
     *(names.Publish, names.Lookup, names.Unpublish, names.ListNames),
     services.Spawn,
 ]
-_PAUSE = 0.1  # Seconds between tries to accept, while the daemon is out of descriptors.
 
 
 @cache
@@ -49,9 +47,7 @@ def _own_topology() -> Record:
 
 
 class RankServer:
-    def __init__(
-        self, daemon: "ServingNode", listener: socket.socket, access: local.RankAccess
-    ) -> None:
+    def __init__(self, daemon: "ServingNode", access: local.RankAccess) -> None:
         self._daemon = daemon
         self._access = access
         self._jobs: dict[int, JobCalls] = {}
@@ -63,7 +59,6 @@ class RankServer:
             exchange.handle(kind, self._to_head)
         exchange.handle(rank.AwaitExit, self._await_exit)
         exchange.handle(rank.GetTopology, self._topology)
-        background(self._admit(listener))
 
     def rank_ended(self, job: int, number: int) -> None:
         if job in self._jobs:
@@ -73,18 +68,11 @@ class RankServer:
         if job in self._jobs:
             self._jobs.pop(job).close()
 
-    async def _admit(self, listener: socket.socket) -> None:
-        listener.setblocking(False)
-        while True:
-            try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:
-                await asyncio.sleep(_PAUSE)
-                continue
-            if local.is_ours(connection):
-                background(attach(self._new_link(), connection))
-            else:
-                connection.close()
+    def admit(self, connection: socket.socket) -> None:
+        if local.is_ours(connection):
+            background(attach(self._new_link(), connection))
+        else:
+            connection.close()
 
     def _new_link(self) -> StreamLink:
         link = StreamLink("a rank")
