@@ -14,6 +14,7 @@ from pyrun.orted.head.head import Head
 from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.system.this_host import is_this_host
+from pyrun.orted.tree.accept import Acceptor
 from pyrun.protocol import local
 from pyrun.protocol.calls import Refusal
 from pyrun.protocol.client import Create, Ready
@@ -80,9 +81,7 @@ async def serve(head: Head, tell: Callable[[Record], None]) -> None:
         tell(Notice(head.notice))
     try:
         gate = Gate(create, lambda link: Client(head, link))
-        listener = local.listen("head", create.name)
-        listener.setblocking(False)
-        asyncio.get_running_loop().add_reader(listener, _accept, gate, listener)
+        Acceptor(local.listen("head", create.name), gate.receive)
         nodes = [] if root.name == NO_NODE else [root.info("")]
         others = [host for host in head.nodes.hosts if host.name != root.name]
         if others or create.contact_file:
@@ -112,11 +111,3 @@ async def _see_off(links: list[Link]) -> None:
         link.close()
     if links:
         await asyncio.wait([running.background(link.flushed()) for link in links], timeout=2)
-
-
-def _accept(gate: Gate, listener: socket.socket) -> None:
-    try:
-        connection, _ = listener.accept()
-    except OSError:
-        return
-    gate.receive(connection)
