@@ -3,7 +3,7 @@
 A request about a rank on another node is relayed there as it is, and served by the same method.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -71,7 +71,7 @@ class JobCalls:
         if request.source is not None:
             self._node_of(request.source)
         if self._mailboxes[rank].receive(request, call):
-            self._review(rank)
+            self._review(rank, [request.source])
 
     def taken(self, request: requests.Taken, call: Incoming) -> None:
         self._mailboxes[self.caller(call)].taken(request.serial)
@@ -103,12 +103,12 @@ class JobCalls:
         self._exited.add(rank)
         for receiver, mailbox in self._mailboxes.items():
             if mailbox.is_awaited:
-                self._review(receiver)
+                self._review(receiver, mailbox.sources_awaited())
 
-    def _review(self, receiver: int) -> None:
+    def _review(self, receiver: int, sources: Iterable[int | None]) -> None:
         """Fails a rank's waits for senders that have exited, and watches the other senders."""
         mailbox = self._mailboxes[receiver]
-        for source in mailbox.sources_awaited():
+        for source in sources:
             sender = self._some_other(receiver) if source is None else source
             if sender is None or sender in self._exited:
                 mailbox.give_up_on(source)

@@ -28,10 +28,8 @@ class ValueStore:
             )
         self._size = size
         self._values[key] = self._uncollected[key] = data
-        for call, wanted in self._waits.items():
-            if wanted == key:
-                self._waits.remove(call)
-                call.reply(Value(data))
+        while call := self._waits.take_oldest(key):
+            call.reply(Value(data))
 
     def get(self, request: Get, call: Incoming, exited: bool) -> None:
         key = request.key
@@ -56,9 +54,9 @@ class ValueStore:
         return news
 
     def rank_ended(self) -> None:
-        for call, key in self._waits.items():
-            self._waits.remove(call)
-            call.refuse(self._never(key))
+        for key in self._waits.wishes():
+            while call := self._waits.take_oldest(key):
+                call.refuse(self._never(key))
 
     def _never(self, key: str) -> DisconnectedError:
         return DisconnectedError(f"Rank {self._rank} has exited without putting {key!r:.80}.")
