@@ -9,9 +9,11 @@ handed to the socket a little at a time, so a link holds no copy of data that ot
 
 import asyncio
 import socket
+import struct
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import cast
 
 from pyrun.protocol.errors import PyrunError
@@ -19,13 +21,22 @@ from pyrun.protocol.frames import MAX_FRAME, FrameReader, encode
 from pyrun.protocol.hello import Hello, check_hello
 from pyrun.protocol.record import Record
 
-_KEEPALIVE = 15  # Seconds between probes, of which Linux sends 9.
+_PROBES = 4  # Of an idle TCP connection, in a heartbeat timeout.
+_LONGEST_INTERVAL = 32767  # Seconds between probes: Linux takes no more.
+# Of struct tcp_info: the unanswered retransmissions and probes, and milliseconds since an answer.
+_TCP_INFO = struct.Struct("2xBB52xI")
 _UNIX_BUFFER = 1 << 20  # A frame of output fits, so each costs its reader one wake-up.
 _WRITE_SIZE = 1 << 17  # TLS copies what it is given, twice.
 _WRITES_IN_A_TURN = 8  # Then the loop serves others, however fast this peer reads.
 _HIGH_WATER = 1 << 16  # In the transport's buffer.
 _STRANGERS_BYTES = 4096
 _STRANGERS_SECONDS = 60.0
+
+
+class Keepalive(Record):
+    """From the end of a TCP link that listens: how long a host may leave packets unanswered."""
+
+    timeout: float
 
 
 def _ignore(_: object) -> None:
@@ -82,7 +93,9 @@ class StreamLink(Link, asyncio.Protocol):
         self._next_turn: asyncio.Handle | None = None
         self._backed_up = False
         self._lost = asyncio.Event()
+        self._why_lost = "The connection was closed."
         self._probation: asyncio.TimerHandle | None = None
+        self._watching: asyncio.TimerHandle | None = None
         self._allowance = _STRANGERS_BYTES
 
     def distrust(self) -> None:
@@ -95,6 +108,31 @@ class StreamLink(Link, asyncio.Protocol):
             self._probation.cancel()
             self._probation = None
 
+    def watch_host(self, timeout: float) -> None:
+        """Abort once the peer's host has answered nothing for so many seconds.
+
+        Its kernel answers even for a process that is suspended, or does not read. TCP's keepalive
+        alone rests while data is under way, and TCP_USER_TIMEOUT would cut off such a process.
+        """
+        if not self.local_address or self._watching or self._transport.is_closing():
+            return
+        interval = int(min(_LONGEST_INTERVAL, max(1, timeout / _PROBES)))
+        connection = self._transport.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            connection.setsockopt(socket.IPPROTO_TCP, option, interval)
+
+        def check() -> None:
+            self._watching = asyncio.get_running_loop().call_later(interval / 2, check)
+            with suppress(OSError):  # The socket has just closed, or the kernel does not tell.
+                info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+                resent, probes, silence = _TCP_INFO.unpack(info)
+                if max(resent, probes) > 1 and silence / 1000 > timeout:
+                    self._why_lost = f"Its host has not answered for {timeout:g} s."
+                    self._transport.abort()
+
+        check()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(_HIGH_WATER)
@@ -102,11 +140,6 @@ class StreamLink(Link, asyncio.Protocol):
         if isinstance(address, tuple):
             self.local_address = address[0]
             self.peer_address = (transport.get_extra_info("peername") or [""])[0]
-            # Daemons have heartbeats. A client on a host that went silent is noticed by this.
-            connection = transport.get_extra_info("socket")
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
-                connection.setsockopt(socket.IPPROTO_TCP, option, _KEEPALIVE)
         self.send(Hello())
 
     def data_received(self, data: bytes) -> None:
@@ -115,12 +148,14 @@ class StreamLink(Link, asyncio.Protocol):
             for record in self._reader.feed(data):
                 if self.closed:
                     return
-                if self._greeted:
-                    self.deliver(record)
-                else:
+                if not self._greeted:
                     check_hello(record, self.peer)
                     self._greeted = True
                     self.on_hello()
+                elif type(record) is Keepalive:
+                    self.watch_host(record.timeout)
+                else:
+                    self.deliver(record)
         except PyrunError as error:
             self.abort(str(error))
         if self._probation:
@@ -131,11 +166,13 @@ class StreamLink(Link, asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         if self._probation:
             self._probation.cancel()
+        if self._watching:
+            self._watching.cancel()
         self._unsent.clear()
         self._lost.set()
         if not self.closed:
             self.closed = True
-            self.on_close("The connection was closed.")
+            self.on_close(self._why_lost)
 
     def pause_writing(self) -> None:
         self._backed_up = True

@@ -13,7 +13,7 @@ from pyrun.orted.tree.accept import Acceptor
 from pyrun.protocol import tls
 from pyrun.protocol.addresses import is_loopback, own_addresses
 from pyrun.protocol.errors import PyrunError, UsageError
-from pyrun.protocol.link import Link, StreamLink
+from pyrun.protocol.link import Keepalive, Link, StreamLink
 from pyrun.protocol.record import Record
 from pyrun.protocol.settings import UniverseSettings
 
@@ -24,6 +24,7 @@ _MAX_STRANGERS = 1024  # Then the oldest makes room: idle connections must not l
 class Listener:
     def __init__(self, settings: UniverseSettings, favourite_port: int = 0) -> None:
         self._listeners: list[socket.socket] = []
+        self._timeout = settings.heartbeat_timeout
         self._acceptors: list[Acceptor] = []
         self._handshakes: dict[asyncio.Task[None], None] = {}
         if settings.launcher == "local" and not settings.interfaces:
@@ -89,6 +90,12 @@ class Listener:
 
     async def _greet(self, connection: socket.socket) -> None:
         link = StreamLink("a peer")
+
+        def greeted() -> None:
+            link.watch_host(self._timeout)
+            link.send(Keepalive(self._timeout))
+
+        link.on_hello = greeted
         link.on_message = lambda first: self._on_visitor(link, first)
         try:
             await asyncio.get_running_loop().connect_accepted_socket(
