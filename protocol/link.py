@@ -59,6 +59,14 @@ class Link:
         """Hang up after what was sent has left."""
         raise NotImplementedError
 
+    @property
+    def backlog(self) -> int:
+        """The bytes that were sent, and that the peer has yet to take."""
+        return 0
+
+    async def drained(self) -> None:
+        """Return when the peer has caught up."""
+
     async def flushed(self) -> None:
         """Return when a link that was closed has sent all it had."""
 
@@ -90,6 +98,7 @@ class StreamLink(Link, asyncio.Protocol):
         self._greeted = False
         self._unsent: deque[bytes | memoryview] = deque()
         self._unsent_size = 0
+        self._emptied = asyncio.Event()
         self._next_turn: asyncio.Handle | None = None
         self._backed_up = False
         self._lost = asyncio.Event()
@@ -168,7 +177,7 @@ class StreamLink(Link, asyncio.Protocol):
             self._probation.cancel()
         if self._watching:
             self._watching.cancel()
-        self._unsent.clear()
+        self._drop_unsent()
         self._lost.set()
         if not self.closed:
             self.closed = True
@@ -209,11 +218,25 @@ class StreamLink(Link, asyncio.Protocol):
 
     def abort(self, reason: str) -> None:
         if not self.closed:
-            self._unsent.clear()  # A peer that is given up on may never take it.
+            self._drop_unsent()  # A peer that is given up on may never take it.
             super().abort(reason)
+
+    @property
+    def backlog(self) -> int:
+        return self._unsent_size
+
+    async def drained(self) -> None:
+        while self._unsent:
+            self._emptied.clear()
+            await self._emptied.wait()
 
     async def flushed(self) -> None:
         await self._lost.wait()
+
+    def _drop_unsent(self) -> None:
+        self._unsent.clear()
+        self._unsent_size = 0
+        self._emptied.set()
 
     def _write_soon(self) -> None:
         if self._unsent and not self._next_turn:
@@ -225,8 +248,10 @@ class StreamLink(Link, asyncio.Protocol):
             if not self._unsent or self._backed_up or self._transport.is_closing():
                 return
             self._transport.writelines(self._take_unsent())
-            if self.closed and not self._unsent:
-                self._transport.close()
+            if not self._unsent:
+                self._emptied.set()
+                if self.closed:
+                    self._transport.close()
         self._write_soon()
 
     def _take_unsent(self) -> list[bytes | memoryview]:

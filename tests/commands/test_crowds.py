@@ -1,9 +1,9 @@
 """Many clients, many messages and many receivers cost a daemon no more than they must."""
 
 import resource
+import sys
 from pathlib import Path
 
-from support.programs import python
 from support.ranks import rank_program
 from support.universes import pretend, resident, until_told
 from support.waiting import until
@@ -33,7 +33,7 @@ def test_a_head_that_is_short_of_descriptors_serves_its_clients_in_turn(pyrun, t
         head = universe.json("status")["pid"]
         resource.prlimit(head, resource.RLIMIT_NOFILE, (128, 128))
         job, _ = universe.running(until_told("go"))
-        crowd = pyrun.spawn(python(CROWD), universe.address)
+        crowd = pyrun.spawn(sys.executable, "-c", CROWD, universe.address)
         crowd.until_output("in", 60)
         (tmp_path / "go").touch()
         job.finished().expect(0)
@@ -45,7 +45,7 @@ def test_a_head_without_any_descriptor_serves_a_client_when_it_has_one_again(pyr
     with resident(pyrun) as universe:
         head = universe.json("status")["pid"]
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
-        resource.prlimit(head, resource.RLIMIT_NOFILE, (4, limits[1]))
+        resource.prlimit(head, resource.RLIMIT_NOFILE, (3, limits[1]))
         job = universe.pyrun.start("-np", 1, "true")
         sockets = Path(f"/proc/{head}/net/unix")
         until(lambda: sockets.read_text().count(universe.address) > 1, "the client to knock")

@@ -58,8 +58,11 @@ def test_stalled_receivers_cost_no_copy_hold_up_nobody_and_get_all_in_order(run,
             assert tracemalloc.get_traced_memory()[1] < 1.5 * len(BULK.data)  # The reader's own.
         finally:
             tracemalloc.stop()
-        for peer in peers[1:]:
+        assert [link.backlog > len(BULK.data) / 2 for link in links] == [False, *[True] * 5]
+        for link, peer in zip(links[1:], peers[1:], strict=True):
             peer.resume()
+            await link.drained()
+            assert not link.backlog
         await asyncio.gather(*(each.flushed() for each in links + peers))
         assert all(peer.got == [Pong(1, 1), BULK, Pong(2, 2)] for peer in peers)
 
