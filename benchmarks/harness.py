@@ -68,7 +68,7 @@ def _figure(value, unit):
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
 
 
-def _judge(target, values, unit):
+def _assess(target, values, unit):
     """The target in words, and whether it is met: None if no peer that it names gave a figure."""
     ours = next(iter(values.values()))
     if target.peer is None:
@@ -175,7 +175,7 @@ class Bench:
         for note in notes:
             print(f"  {note}")
         for target in targets:
-            text, met = _judge(target, values, unit)
+            text, met = _assess(target, values, unit)
             print(
                 f"  target: {text}: {'not judged' if met is None else 'met' if met else 'MISSED'}"
             )

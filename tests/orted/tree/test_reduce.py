@@ -12,7 +12,7 @@ class Member:
         self.send = self.got.append
 
 
-def branch_of_two(window=tree.OUTPUT_WINDOW):
+def reduction_of_two(window=tree.OUTPUT_WINDOW):
     left, right, up = Member(), Member(), []
     return Reduction(JOB, 0, [left, right], [right], up.append, window), left, right, up
 
@@ -22,7 +22,7 @@ def failure(rank, time, host):
 
 
 def test_a_barrier_goes_up_once_with_everybodys_data():
-    reduction, left, right, up = branch_of_two()
+    reduction, left, right, up = reduction_of_two()
     reduction.up(left, tree.Contribution(JOB, 0, "fence", 0, b"a"))
     assert up == []
     reduction.up(right, tree.Contribution(JOB, 0, "fence", 0, b"b"))
@@ -30,14 +30,14 @@ def test_a_barrier_goes_up_once_with_everybodys_data():
 
 
 def test_no_barrier_is_released_without_a_lost_childs_ranks():
-    reduction, left, right, up = branch_of_two()
+    reduction, left, right, up = reduction_of_two()
     reduction.drop(right)
     reduction.up(left, tree.Contribution(JOB, 0, "fence", 0, b"a"))
     assert up == []
 
 
 def test_failures_and_the_end_pass_stalled_output_but_its_end_does_not():
-    reduction, left, right, up = branch_of_two(window=1)
+    reduction, left, right, up = reduction_of_two(window=1)
     lines = [tree.Output(JOB, 0, 0, 1, 0.0, text) for text in (b"one\n", b"two\n")]
     for line in lines:
         reduction.up(left, line)
@@ -56,7 +56,7 @@ def test_failures_and_the_end_pass_stalled_output_but_its_end_does_not():
 
 
 def test_a_child_gets_credit_only_for_what_has_been_passed_on():
-    reduction, left, _, _ = branch_of_two(window=1)
+    reduction, left, _, _ = reduction_of_two(window=1)
     chunk = tree.Output(JOB, 0, 0, 1, 0.0, bytes(tree.CREDIT_STEP))
     reduction.up(left, chunk)
     reduction.up(left, chunk)
@@ -64,7 +64,7 @@ def test_a_child_gets_credit_only_for_what_has_been_passed_on():
 
 
 def test_input_goes_only_to_its_reader_and_a_lost_one_wants_no_more():
-    reduction, left, right, up = branch_of_two()
+    reduction, left, right, up = reduction_of_two()
     reduction.down(tree.Stdin(JOB, 0, b"text"))
     assert (left.got, right.got, up) == ([], [tree.Stdin(JOB, 0, b"text")], [])
     reduction.drop(right)
