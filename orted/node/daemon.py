@@ -21,6 +21,7 @@ from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.node.signal_relay import HOLD
 from pyrun.orted.running import log
 from pyrun.orted.system.scope import Scope
+from pyrun.orted.tree.broadcast import broadcast
 from pyrun.orted.tree.children import BEATS, MISSED_BEATS, Child, Children
 from pyrun.orted.tree.exchange import Exchange, Incoming, unreachable
 from pyrun.orted.tree.reduce import Member
@@ -247,8 +248,8 @@ class Daemon:
 
     def _spread(self, launch: tree.Launch, relay: JobRelay) -> None:
         members: list[Member] = list(self.children.with_ranks(launch.map))
+        broadcast(members, launch)
         for child in members:
-            child.send(launch)
             relay.add(child)
         local_job = None
         if launch.map.index_of(self.name) is not None:

@@ -11,13 +11,12 @@ import asyncio
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from pyrun.orted import snapshot
 from pyrun.orted.launchers import LAUNCHERS, LaunchRequest
-from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.running import background
-from pyrun.orted.tree.children import Child
+from pyrun.orted.tree.children import Child, Children
 from pyrun.orted.tree.listener import Listener
 from pyrun.orted.tree.remote import Remote, daemon_argv
 from pyrun.protocol import membership
@@ -36,8 +35,23 @@ _SHARE_OF_TIME = 0.9  # A child must report on its subtree before we give up on 
 _EXIT = 2.0  # For ssh or srun to follow its daemons.
 
 
+class TreeNode(Protocol):
+    """The daemon that gathers."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def root(self) -> bool: ...
+    @property
+    def leaving(self) -> bool: ...
+    @property
+    def parent(self) -> Link: ...
+    @property
+    def children(self) -> Children: ...
+
+
 class Bootstrap:
-    def __init__(self, daemon: Daemon, listener: Listener, terms: Adopt) -> None:
+    def __init__(self, daemon: TreeNode, listener: Listener, terms: Adopt) -> None:
         """`terms` are those of our own adoption, which we pass on."""
         self._daemon = daemon
         self._listener = listener
@@ -53,7 +67,8 @@ class Bootstrap:
         self._remotes: dict[Remote, asyncio.Task[None]] = {}
         self._nodes: list[NodeInfo] = []
         self._failures: list[StartFailure] = []
-        self._news = asyncio.Event()
+        self._complete: asyncio.Future[None] = self._loop.create_future()
+        self._patience: asyncio.Timeout | None = None  # Of `gather`.
         self._arrivals = 0
         self._reported = False
 
@@ -89,24 +104,16 @@ class Bootstrap:
 
     async def gather(self) -> Joined:
         """Wait for the subtree."""
-        ticking = self._loop.call_later(_PROGRESS, self._news.set)
-        settled = self._deadline
+        self._ticking = self._loop.call_later(_PROGRESS, self._report_progress)
         try:
-            while (self._expected or self._gathering) and self._loop.time() < settled:
-                failures, pending = len(self._failures), len(self._expected)
-                await self._news.wait()
-                self._news.clear()
-                changed = (failures, pending) != (len(self._failures), len(self._expected))
-                if self._failures and changed and not self.terms.settings.best_effort:
-                    settled = min(self._deadline, self._loop.time() + _SETTLE)
-                if ticking.when() <= self._loop.time() + 0.01:
-                    ticking = self._loop.call_later(_PROGRESS, self._news.set)
-                    self._daemon.parent.send(membership.Progress(self._arrivals))
-                    self._arrivals = 0
+            async with asyncio.timeout_at(self._deadline) as self._patience:
+                self._review()
+                await self._complete
+        except TimeoutError:
+            if self._patience and self._patience.when() == self._deadline:
+                self._give_up([*self._expected, *(child.name for child in self._gathering)])
         finally:
-            ticking.cancel()
-        if self._loop.time() >= self._deadline:
-            self._give_up([*self._expected, *(child.name for child in self._gathering)])
+            self._ticking.cancel()
         self._reported = True
         for remote in self._remotes:
             remote.relaying = not self._failures
@@ -128,6 +135,20 @@ class Bootstrap:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def _review(self) -> None:
+        """A daemon has come, reported or failed."""
+        if not self._patience or self._complete.done():
+            return
+        if not self._expected and not self._gathering:
+            self._complete.set_result(None)
+        elif self._failures and not self.terms.settings.best_effort:
+            self._patience.reschedule(min(self._deadline, self._loop.time() + _SETTLE))
+
+    def _report_progress(self) -> None:
+        self._ticking = self._loop.call_later(_PROGRESS, self._report_progress)
+        self._daemon.parent.send(membership.Progress(self._arrivals))
+        self._arrivals = 0
+
     # From the daemon.
 
     def receive(self, child: Child, message: Record) -> None:
@@ -138,7 +159,7 @@ class Bootstrap:
             else:
                 self._nodes += message.nodes
                 self._failures += message.failures
-                self._news.set()
+                self._review()
         elif isinstance(message, membership.Progress):
             self._arrivals += message.count
         elif isinstance(message, membership.Listening):
@@ -156,7 +177,7 @@ class Bootstrap:
             return False
         self._gathering.pop(child, None)
         self._failures.append(StartFailure([child.name], "lost", "", reason))
-        self._news.set()
+        self._review()
         return True
 
     # Starting.
@@ -195,7 +216,7 @@ class Bootstrap:
             below = [host.name for host in self._expected.pop(name, ())]
             if below and not self._deeper:
                 self._failures.append(StartFailure(below, "parent", "", ""))
-        self._news.set()
+        self._review()
 
     # Admitting.
 
@@ -211,7 +232,7 @@ class Bootstrap:
             below = self._expected.pop(name)
             self._gathering[self._adopt(name, link, below)] = below
             self._arrivals += 1
-            self._news.set()
+            self._review()
         elif name in daemon.children.routes or name == daemon.name:
             taken = AlreadyExistsError(
                 f"The universe has a node called {name} already.", "Give this one another name."

@@ -8,7 +8,7 @@ from pyrun.protocol.rank import MAX_KEY_LENGTH, MAX_STORED, Get, Value
 _OVERHEAD = 128  # What a key counts for besides its text and value.
 
 
-class Store:
+class ValueStore:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._values: dict[str, bytes] = {}
@@ -28,10 +28,8 @@ class Store:
             )
         self._size = size
         self._values[key] = self._uncollected[key] = data
-        for call, wanted in self._waits.items():
-            if wanted == key:
-                self._waits.remove(call)
-                call.reply(Value(data))
+        while call := self._waits.take_oldest(key):
+            call.reply(Value(data))
 
     def get(self, request: Get, call: Incoming, exited: bool) -> None:
         key = request.key
@@ -56,9 +54,9 @@ class Store:
         return news
 
     def rank_ended(self) -> None:
-        for call, key in self._waits.items():
-            self._waits.remove(call)
-            call.refuse(self._never(key))
+        for key in self._waits.wishes():
+            while call := self._waits.take_oldest(key):
+                call.refuse(self._never(key))
 
     def _never(self, key: str) -> DisconnectedError:
         return DisconnectedError(f"Rank {self._rank} has exited without putting {key!r:.80}.")
