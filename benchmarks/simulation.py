@@ -26,8 +26,7 @@ from types import SimpleNamespace
 
 import uvloop
 
-from pyrun.orted.head.clients import Client
-from pyrun.orted.head.head import Head
+from pyrun.orted.head.main import head_of
 from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.tree import bootstrap
@@ -44,16 +43,16 @@ BANDWIDTH = 1.25e9  # Bytes a second out of each node: 10 Gb/s.
 KEY_SIZE = 32  # Bytes that each rank puts.
 FANOUT = 32
 SETTINGS = UniverseSettings(launcher="simulated", fanout=FANOUT, heartbeat_timeout=1e6)
-DOOR = SimpleNamespace(addresses=["10.0.0.1"], port=1)
+LISTENER = SimpleNamespace(addresses=["10.0.0.1"], port=1)
 FOR_EVER = 1e6
 
 
 class StandInRanks:
     """Takes the place of a node's LocalJob."""
 
-    def __init__(self, daemon, launch, up, scope):
+    def __init__(self, node, launch, up, scope):
         self._job, self._up = launch.job, up
-        self._count = len(launch.map.on(daemon.name))
+        self._count = len(launch.map.on(node.name))
 
     def start(self):
         self._up(tree.Started(self._job, 0))
@@ -106,9 +105,9 @@ class HeadProcess:
     def __init__(self, nodes, ranks_per_node, emit):
         self.hosts = [Host(f"node{index:05}", ranks_per_node) for index in range(nodes)]
         root = SimulatedDaemon("(head)", ShepherdPool(None), root=True)
-        self.head = Head(client.Create("simulated", self.hosts, SETTINGS), root)
+        self.head = head_of(root, client.Create("simulated", self.hosts, SETTINGS))
         root.bootstrap = bootstrap.Bootstrap(
-            root, DOOR, Adopt("simulated", SETTINGS, self.hosts, FOR_EVER)
+            root, LISTENER, Adopt("simulated", SETTINGS, self.hosts, FOR_EVER)
         )
         root.bootstrap.start()
         self.children = list(root.bootstrap._expected)
@@ -116,7 +115,7 @@ class HeadProcess:
         for name in self.children:
             link = self._links[name][0]
             link.on_message = lambda first, link=link: root.bootstrap._visit(link, first)
-        Client(self.head, self._links["client"][0])
+        self.head.add_client(self._links["client"][0])
         self.starting = asyncio.create_task(self._start(root.bootstrap))
 
     @staticmethod
@@ -126,8 +125,7 @@ class HeadProcess:
         return link, FrameReader()
 
     async def _start(self, gathering):
-        self.head.nodes.add((await gathering.gather()).nodes)
-        self.head.open()
+        self.head.nodes.open((await gathering.gather()).nodes)
 
     async def feed(self, name, frame):
         link, reader = self._links[name]
@@ -202,7 +200,7 @@ class Simulation:
 
         def adopted(terms):
             daemon.attach(link, terms.settings)
-            daemon.bootstrap = bootstrap.Bootstrap(daemon, DOOR, terms)
+            daemon.bootstrap = bootstrap.Bootstrap(daemon, LISTENER, terms)
             daemon.bootstrap.start()
             below = list(daemon.bootstrap._expected)
             for child in below:

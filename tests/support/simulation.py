@@ -23,14 +23,14 @@ import time
 import traceback
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 from pyrun.orted.head.events import JobChanged, NodeChanged
 from pyrun.orted.head.main import head_of
 from pyrun.orted.launchers import LAUNCHERS
-from pyrun.orted.node import daemon as daemon_module
-from pyrun.orted.node import survey
+from pyrun.orted.node import services, survey
 from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.tree.bootstrap import Bootstrap
@@ -175,14 +175,14 @@ class SimulatedJob:
 class StandInRanks:
     """Takes the place of a LocalJob."""
 
-    def __init__(self, world, daemon, launch, up, scope):
-        self._world, self._daemon, self._up, self._scope = world, daemon, up, scope
-        self._key, self._host = (launch.job, launch.attempt), daemon.name
+    def __init__(self, world, node, launch, up, scope):
+        self._world, self._node, self._up, self._scope = world, node, up, scope
+        self._key, self._host = (launch.job, launch.attempt), node.name
         self._plan = world.plans[launch.spec.apps[0].argv[0]]
-        self._map, self._ranks = launch.map, list(launch.map.ranks_on(daemon.name))
+        self._map, self._ranks = launch.map, list(launch.map.ranks_on(node.name))
         self._slots = 0 if launch.parent else len(self._ranks)  # Spawning may oversubscribe.
         self._unsent = [rank for rank in self._ranks for _ in range(self._plan.chunks)]
-        self._credit, self._steps = daemon.window, 0
+        self._credit, self._steps = node.window, 0
         self._timer = None
         self._running = self._writing = False
 
@@ -194,7 +194,7 @@ class StandInRanks:
         self._timer = self._scope.call_later(self._plan.seconds, self._exit)
         if self._plan.child and 0 in self._ranks:
             request = Spawn([self._world.app(self._plan.child)], [self._plan.child.ranks])
-            self._daemon.exchange.start(HEAD, request, lambda _: None, job=self._key[0], rank=0)
+            self._node.exchange.start(HEAD, request, lambda _: None, job=self._key[0], rank=0)
         self._write()
 
     def send(self, message):
@@ -222,7 +222,7 @@ class StandInRanks:
             raise Injected
 
     def _book(self, sign):
-        held, host = self._world.held.setdefault(self._daemon, Counter()), self._host
+        held, host = self._world.held.setdefault(self._node, Counter()), self._host
         held["slots"] += sign * self._slots
         for kind, taken in ("core", self._map.cpus_taken), ("gpu", self._map.gpus_taken):
             for index in taken(host):
@@ -412,9 +412,7 @@ class World:
             self._touch(event.job)
 
     def _daemon(self, name):
-        def make(daemon, launch, up, scope):
-            return StandInRanks(self, daemon, launch, up, scope)
-
+        make = partial(StandInRanks, self)
         return Daemon(name, ShepherdPool(None), name == ROOT, make_local_job=make, clock=time.time)
 
     async def _gather(self, daemon, terms):
@@ -496,7 +494,7 @@ def simulate(scenario, seed=0, nodes="abcd"):
         mock.patch.object(time, "time", loop.time),
         mock.patch.object(traceback, "print_exc", log_error),
         mock.patch.object(traceback, "print_exception", note),
-        mock.patch.object(daemon_module, "count_cpus", lambda: (CORES, CORES)),
+        mock.patch.object(services, "count_cpus", lambda: (CORES, CORES)),
         mock.patch.object(survey, "read_topology", lambda: TOPOLOGY),
         mock.patch.dict(LAUNCHERS._loaded, simulated=launcher),
     ):
