@@ -2,12 +2,12 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` imports enum.
 
-# A handler would turn a real fault into an endless loop. Ignored, a real one still kills.
-FAULTS = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL}
+# A handler would turn a real fault into an endless loop.
+_FAULTS = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL}
 JOB_CONTROL = {_signal.SIGTSTP, _signal.SIGSTOP, _signal.SIGCONT}
 # Those that can only be meant for the ranks. The rest tell a process of its own affairs.
 FOR_RANKS = set(map(int, _signal.valid_signals())).difference(
-    FAULTS,
+    _FAULTS,
     JOB_CONTROL,
     (_signal.SIGKILL, _signal.SIGCHLD, _signal.SIGPIPE, _signal.SIGXFSZ),
     (_signal.SIGTTIN, _signal.SIGTTOU, _signal.SIGWINCH),
@@ -18,5 +18,3 @@ def survive_all() -> None:
     """With handlers that do nothing, since a child such as ssh would inherit SIG_IGN."""
     for number in FOR_RANKS:
         _signal.signal(number, lambda *_: None)
-    for number in FAULTS:
-        _signal.signal(number, _signal.SIG_IGN)

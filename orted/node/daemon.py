@@ -113,9 +113,7 @@ class Daemon:
                 local_job.stop(signal.SIGTERM)
             if not self._jobs:
                 self._detach(None)
-            elif (
-                not self.services.in_step
-            ):  # There, Slurm and the head say how long ranks may take.
+            elif not self.services.in_step:  # There, Slurm says how long ranks may take.
                 self._loop.call_later(self._longest_grace() + LAST_WORDS, self._detach, None)
 
     def pass_on(self, number: int) -> None:
@@ -167,9 +165,13 @@ class Daemon:
     def _beat(self) -> None:
         timeout = self.settings.heartbeat_timeout
         self._beating = self._loop.call_later(timeout / BEATS, self._beat)
-        self.children.check_pulses(timeout)
+        # Slurm suspends a job's daemons, but not a head outside the job. There a silent peer is
+        # lost only if its host stops answering too, which the link itself finds out.
+        patient = self.settings.launcher == "slurm"
+        if not patient:
+            self.children.check_pulses(timeout)
         if not self.root:
-            self._missed = 0 if self.parent.heard else self._missed + 1
+            self._missed = 0 if self.parent.heard or patient else self._missed + 1
             self.parent.heard = False
             self.parent.send(membership.Ping(self._clock()))
             if self._missed >= MISSED_BEATS:

@@ -24,6 +24,7 @@ class RankSignals:
         self._loop = asyncio.get_running_loop()
         self._witnessed: dict[int, float] = {}  # When the shepherd last got each signal,
         self._from_step: dict[int, float] = {}  # and when the daemon did.
+        self._forwarded: dict[int, float] = {}
         self._stops: set[int] = set()
 
     def witnessed(self, number: int) -> None:
@@ -34,7 +35,12 @@ class RankSignals:
         self._send(number, False, self._witnessed)
 
     def forward(self, number: int) -> None:
-        self._send(number, False, self._witnessed, self._from_step)
+        """In a step, pyrun may get one signal both from Slurm and from the script's trap."""
+        now = self._loop.time()
+        held = self._in_step and number not in JOB_CONTROL
+        if not held or self._forwarded.get(number, -HOLD) <= now - HOLD:
+            self._forwarded[number] = now
+            self._send(number, False, self._witnessed, self._from_step)
 
     def stop(self, number: int) -> None:
         """Several causes may ask for the same signal, and Slurm's time limit sends it twice."""

@@ -100,7 +100,9 @@ def test_a_job_gets_nothing_from_whoever_started_the_universe(pyrun, tmp_path):
 def test_a_killed_client_ends_its_own_job_with_its_strays_and_no_other(pyrun):
     stray = shell(f"(setsid sh -c '{REPORT}; exec sleep 600' &); exec sleep 600")
     with resident(pyrun, pretend("a:2")) as universe:
-        (doomed, doomed_pids), (other, other_pids) = (universe.running(stray) for _ in range(2))
+        (doomed, doomed_pids), (other, other_pids) = (
+            universe.running("--grace", 1, stray) for _ in range(2)
+        )
         waiting = universe.queued("-np", 1, "true")
         doomed.send_signal(signal.SIGKILL)
         waiting.finished().expect(0)

@@ -7,7 +7,7 @@ import ctypes
 import os
 import sys
 
-from ..signals import FAULTS, FOR_RANKS
+from ..signals import FOR_RANKS
 from .libraries import libc
 from .thread_pools import ThreadPools
 
@@ -20,7 +20,7 @@ _PR_SET_NAME = 15
 _PR_GET_NAME = 16
 _SIGACTION_SIZE = 256  # More than the structure takes on any Linux.
 # Those for which the warm process or a shepherd has its own use.
-_BORROWED = FOR_RANKS | FAULTS | {_signal.SIGCHLD}
+_BORROWED = FOR_RANKS | {_signal.SIGCHLD}
 
 
 class Rebirth:

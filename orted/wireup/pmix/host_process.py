@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 
 from pyrun.orted import snapshot
-from pyrun.orted.inside.signals import FAULTS, FOR_RANKS
+from pyrun.orted.inside.signals import FOR_RANKS
 from pyrun.orted.running import background
 from pyrun.orted.system.subreaper import known_children
 from pyrun.orted.wireup.pmix.discovery import Library
@@ -49,8 +49,9 @@ class HostProcess:
             argv = [sys.executable, "-P", "-c", _BOOT, *snapshot.python_path()]
             env = os.environ | library.env
             # A scheduler may signal every process of a job. It stays until the daemon is gone.
-            deaf = FOR_RANKS | FAULTS
-            self.pid = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsigmask=deaf)
+            self.pid = os.posix_spawn(
+                argv[0], argv, env, file_actions=actions, setsigmask=FOR_RANKS
+            )
         known_children.add(self.pid)
         self._stderr.setblocking(False)
         asyncio.get_running_loop().add_reader(self._stderr.fileno(), self._read_stderr)
