@@ -10,8 +10,8 @@ from benchmarks.harness import AtMost, RunFailed
 NOTE = "date +%s.%N >began"
 
 
-def _start(bench, count, script):
-    argv = [bench.pyrun, "-np", str(count), "sh", "-c", script]
+def _start(bench, count, script, *options):
+    argv = [bench.pyrun, *options, "-np", str(count), "sh", "-c", script]
     quiet = subprocess.DEVNULL
     return subprocess.Popen(
         argv, cwd=bench.scratch, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet
@@ -33,7 +33,7 @@ def _until_shown(bench, script):
 
 
 def _until_ended(bench, script):
-    with _start(bench, 4, script) as job:
+    with _start(bench, 4, script, "--grace", "2") as job:
         job.wait()
     return _since_the_note(bench)
 
@@ -47,7 +47,7 @@ def run(bench):
         bench.compare(title, {"pyrun": lambda s=script: _until_shown(bench, s)}, AtMost(1), runs=3)
     failing = f"trap '' TERM; [ $PYRUN_RANK = 0 ] || exec sleep 10; sleep 0.2; {NOTE}; exit 1"
     bench.compare(
-        "A failure ends a job whose other ranks ignore SIGTERM",
+        "With --grace 2, a failure ends a job whose other ranks ignore SIGTERM",
         {"pyrun": lambda: _until_ended(bench, failing)},
         AtMost(3),
         runs=3,
