@@ -27,10 +27,10 @@ def is_python(app: App) -> bool:
     return app.python or any(is_python_name(word) or word.endswith(".py") for word in app.argv)
 
 
-def needs_terminal(spec: JobSpec, app: App, program: Program) -> bool:
+def needs_terminal(spec: JobSpec, program: Program) -> bool:
     """Whether lines would be lost or unseen without one, however many ranks there are."""
     if spec.output_pty is not None:
         return spec.output_pty
-    if spec.stall_timeout and not is_python(app):  # A full buffer an hour looks like silence.
-        return True
-    return program.links_open_mpi
+    # A full buffer an hour looks like silence. Python is no exception: its variable may be off,
+    # and does nothing for the programs that it starts.
+    return bool(spec.stall_timeout) or program.links_open_mpi

@@ -184,7 +184,7 @@ class Starter:
     def _stdout(self, rank: LocalRank) -> tuple[int, int]:
         spec, app = self.spec, rank.seat.app
         watched = spec.terminal and spec.output_pty is None and rank.local_rank < MAX_TERMINALS
-        if watched or needs_terminal(spec, self.apps[app], self.programs[app]):
+        if watched or needs_terminal(spec, self.programs[app]):
             try:
                 return open_terminal(*spec.terminal or (0, 0))
             except OSError:

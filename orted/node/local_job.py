@@ -308,6 +308,9 @@ class LocalJob:
                         number, rank.pid, code, stopped, rank.started, when + offset, peak
                     )
                     self._exited(rank, done)
+                limit = self.launch.spec.stall_timeout
+                if limit and all(each.exit for each in self.ranks.values()):
+                    self._excuse_silence(limit / 4)
             case ("unstartable", rank, what, number):
                 self._batches = iter(())
                 app = self._starter.apps[self.ranks[rank].seat.app]
@@ -435,6 +438,12 @@ class LocalJob:
     def _printing(self) -> None:
         if self.launch.spec.stall_timeout:
             self._up(tree.Printing(*self._key))
+
+    def _excuse_silence(self, interval: float) -> None:
+        """Only helpers are left here. Their limit is the grace period, not --stall-timeout."""
+        if not self.ended:
+            self._printing()
+            self.scope.call_later(interval, self._excuse_silence, interval)
 
     def _emit(self, stream: Stream, data: bytes) -> None:
         self._sink(tree.Output(*self._key, stream.rank, stream.number, self.daemon.now(), data))

@@ -108,6 +108,13 @@ def test_a_python_job_that_prints_has_not_stalled(pyrun, call):
     pyrun.ok("--stall-timeout", 3, "-np", 1, sys.executable, "-c", code)
 
 
+@pytest.mark.parametrize("wrapper", [[], ["env", "-i"]], ids=["switched off", "stripped"])
+def test_nor_has_a_python_that_buffers(pyrun, wrapper):
+    code = "import time\nfor _ in range(40): print('step'); time.sleep(0.1)"
+    line = "--stall-timeout", 3, "-np", 1, wrapper, sys.executable, "-c", code
+    assert pyrun.ok(line, env={"PYTHONUNBUFFERED": ""}).lines == ["step"] * 40
+
+
 def test_nor_has_one_in_c(pyrun, tmp_path):
     (tmp_path / "main.c").write_text(MAIN + "void begin(void) {}")
     pyrun.run(need_program("gcc"), "main.c").expect(0)

@@ -164,6 +164,18 @@ def test_a_helper_that_works_is_waited_for_though_it_holds_no_output(pyrun):
     assert "stopped" not in result.stderr
 
 
+@ways("plain", "nodes")
+def test_a_job_that_waits_for_its_helpers_has_not_stalled(pyrun):
+    pyrun.ok("--stall-timeout", 2, "-np", 2, shell("(sleep 4; touch done$PYRUN_RANK) &"))
+    assert sorted(path.name for path in pyrun.cwd.glob("done*")) == ["done0", "done1"]
+
+
+def test_a_silent_rank_has_stalled_though_another_left_a_helper(pyrun):
+    program = shell("sleep 600 & [ $PYRUN_RANK = 0 ] || wait")
+    flags = "--launcher", "local", "-H", "a:1,b:1", "--stall-timeout", 1, "--grace", 1
+    pyrun(flags, program).expect(124, "printed nothing")
+
+
 HELPER = "trap 'touch terminated; exit' TERM; touch up; sleep 600 & wait"
 UNTIL_UP = "until [ -e up ]; do sleep 0.02; done"
 
