@@ -89,7 +89,8 @@ class Starter:
             from pyrun.orted.system import ship
 
             self.scratch = folder, _ = await in_thread(
-                ship.unpack, command.ship, self._launch.name, undo=lambda late: clear(*late)
+                *(ship.unpack, command.ship, self._launch, self._node.name),
+                undo=lambda late: clear(*late),
             )
             self.apps = [
                 await in_thread(ship.use_copies, app, command.ship, folder) for app in self.apps

@@ -1,28 +1,31 @@
 """Files that came with a job (--ship), for nodes that do not share the caller's file system."""
 
+import hashlib
+import itertools
 import os
+import stat
 import tempfile
 import time
-import zlib
 
-from pyrun.orted.inside import cleanup
+from pyrun.orted.inside import cleanup, scratch
 from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.job import App, ShippedFile
+from pyrun.protocol.tree import Launch
 
 Unpacked = tuple[str, dict[str, int]]  # The folder, and each file's time of change.
 
 
-def unpack(files: list[ShippedFile], launch_name: str) -> Unpacked:
-    """Write the files to a new folder, which the shepherd clears when the job ends.
-
-    The launch's name admits to PMIx, so the folder's must not give it away.
-    """
-    folder, shipped = "", {}
+def unpack(files: list[ShippedFile], launch: Launch, node: str) -> Unpacked:
+    """Write the files to the job's folder, which the shepherd clears when the attempt ends."""
+    folder, path = "", ""
+    shipped: dict[str, int] = {}
     earlier = int(time.time()) - 2  # So that any write shows, however coarse the clock.
     try:
-        folder = _make_folder(f"pyrun-ship-{zlib.crc32(launch_name.encode()):08x}")
+        folder = _folder_for(launch, node)
         for file in files:
             name = os.path.basename(file.name)
+            if launch.attempt and os.path.lexists(os.path.join(folder, name)):
+                continue  # An earlier attempt has changed it, so it is a result.
             with open(path := os.path.join(folder, name), "xb") as copy:
                 copy.write(file.data)
             os.chmod(path, file.mode & 0o777)
@@ -30,7 +33,8 @@ def unpack(files: list[ShippedFile], launch_name: str) -> Unpacked:
             shipped[name] = os.stat(path).st_mtime_ns
     except OSError as error:
         if folder:
-            cleanup.remove(folder)
+            cleanup.remove(path)
+            scratch.clear(folder, shipped)
         raise PyrunError(
             f"Cannot write the shipped files to {tempfile.gettempdir()}: {error.strerror}.",
             "Make room there, or set TMPDIR on that host.",
@@ -38,13 +42,35 @@ def unpack(files: list[ShippedFile], launch_name: str) -> Unpacked:
     return folder, shipped
 
 
-def _make_folder(name: str) -> str:
-    """By the same name on each host if it can be, so that one line says where results are."""
+def _folder_for(launch: Launch, node: str) -> str:
+    """The first of a series of names that is free, or that an earlier attempt has made.
+
+    They come from the universe's secret, so nobody else can tell the next. That admits to PMIx, so
+    they must not give it away. Hosts use the same names, so that one line says where results are,
+    unless the job may restart: nodes that share a TMPDIR must then each find their own again.
+    """
+    secret = launch.name.rpartition("-")[0]  # The rest differs between attempts.
+    owner = secret, launch.job, node if launch.spec.max_restarts else ""
+    turns = itertools.count()
+    while True:
+        digest = hashlib.blake2s(ascii((owner, next(turns))).encode(), digest_size=8).hexdigest()
+        folder = os.path.join(tempfile.gettempdir(), f"pyrun-ship-{digest}")
+        try:
+            os.mkdir(folder, 0o700)
+        except FileExistsError:
+            if not (launch.attempt and _is_our_folder(folder)):
+                continue
+            os.chmod(folder, 0o700)
+        return folder
+
+
+def _is_our_folder(path: str) -> bool:
+    """An empty one is removed between attempts, and anybody who has seen its name may take it."""
     try:
-        os.mkdir(folder := os.path.join(tempfile.gettempdir(), name), 0o700)
-    except FileExistsError:
-        return tempfile.mkdtemp(prefix=f"{name}-")
-    return folder
+        found = os.lstat(path)
+    except FileNotFoundError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
 
 
 def use_copies(app: App, files: list[ShippedFile], folder: str) -> App:

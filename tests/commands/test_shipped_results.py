@@ -1,6 +1,7 @@
 """What ranks write in the folder of --ship is kept; the shipped files are not."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -55,3 +56,40 @@ def test_results_outlast_a_pyrun_that_is_killed(pyrun):
     job.process.kill()
     pyrun.until_no_survivors()
     assert [path.name for path in pyrun.tmpdir.glob("*/*")] == ["result"]
+
+
+def test_each_attempt_finds_what_the_last_one_wrote_on_its_node(pyrun):
+    program = shell("""
+        echo $PYRUN_NODE$PYRUN_RESTART_COUNT | tee -a checkpoint >>in.dat
+        stat -c %a .; chmod 755 .
+        [ $PYRUN_RESTART_COUNT = 2 ]
+    """)
+    flags = "--launcher", "local", "-H", "a:1,b:1", "--keep-going", "--max-restarts", 2
+    result = pyrun.ok(flags, ELSEWHERE, program)
+    assert result.lines == ["700"] * 6
+    assert sorted(set(kept(result))) == [
+        ("checkpoint", "a0\na1\na2\n"),
+        ("checkpoint", "b0\nb1\nb2\n"),
+        ("in.dat", "input\na0\na1\na2\n"),
+        ("in.dat", "input\nb0\nb1\nb2\n"),
+    ]
+
+
+def test_another_run_has_another_folder(pyrun):
+    program = shell("echo $PYRUN_RESTART_COUNT >>checkpoint; [ $PYRUN_RESTART_COUNT = 1 ]")
+    for _ in range(2):
+        result = pyrun.ok("--max-restarts", 1, ELSEWHERE, "-np", 1, program)
+        assert set(kept(result)) == {("checkpoint", "0\n1\n")}
+
+
+@pytest.mark.parametrize("impostor", ['ln -s "$1" $PWD', 'mv "$1" $PWD; chown 12345 $PWD'])
+def test_an_attempt_passes_over_a_folder_that_is_not_the_users(pyrun, tmp_path, impostor):
+    if "chown" in impostor and os.geteuid():
+        pytest.skip("Only root can give a folder away.")
+    swap = f"rm -r $PWD; {impostor}; exit 1"
+    text = f"echo $PWD; if [ $PYRUN_RESTART_COUNT = 0 ]; then {swap}; fi; touch result"
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/theirs").touch()
+    program = shell(text, tmp_path / "other")
+    first, second = pyrun.ok("--max-restarts", 1, ELSEWHERE, "-np", 1, program).lines
+    assert (os.listdir(first), os.listdir(second)) == (["theirs"], ["result"])
