@@ -7,6 +7,7 @@ functions that read them are for threads (threads.py).
 import errno
 import os
 import time
+from contextlib import suppress
 from functools import lru_cache
 
 from pyrun.orted.inside.spawn import Unstartable, find_program
@@ -18,8 +19,10 @@ from pyrun.protocol.record import Record
 
 CHECK_THE_PATH = "Check the path; --ship sends a file to hosts that lack it."
 _MAX_WORDS = 256  # Of a command. The rest are its data.
+_MAX_SCRIPT = 1 << 13  # Likewise, in characters of the string after a shell's -c.
 _HEAD = 1 << 18  # An executable names its libraries and their symbols near its start.
 _MPI_INIT = (b"\0MPI_Init\0", b"\0MPI_Init_thread\0", b"\0mpi_init_\0", b"\0mpi_init_thread_\0")
+_SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh", "csh", "tcsh", "fish")
 _WRAPPERS = ("env", "sudo", "nice", "time", "taskset", "numactl", "apptainer", "singularity")
 
 
@@ -65,9 +68,38 @@ def deciding_words(app: App) -> list[str]:
 
 def _program_words(app: App) -> list[str]:
     """Those that may name a program, as an option or a number does not."""
-    program, *args = app.argv[:_MAX_WORDS]
+    program, *args = _with_scripts_split(app.argv[:_MAX_WORDS])[:_MAX_WORDS]
     names = (word for word in args if word[:1] != "-" and word.strip("0123456789.,:"))
     return [program, *(word for word in names if "\n" not in word)]
+
+
+def _with_scripts_split(argv: list[str]) -> list[str]:
+    """The string after a shell's -c, or -lc and the like, is replaced by its words."""
+    words: list[str] = []
+    in_shell = script_is_next = False
+    for word in argv:
+        if word.startswith("-"):
+            script_is_next |= in_shell and word[1:].isalpha() and "c" in word
+        elif script_is_next:
+            words += _with_scripts_split(_split(word[:_MAX_SCRIPT]))
+            in_shell = script_is_next = False
+            continue
+        in_shell |= os.path.basename(word) in _SHELLS
+        words.append(word)
+    return words
+
+
+def _split(script: str) -> list[str]:
+    """Its words, up to a quote that is never closed."""
+    import shlex
+
+    words: list[str] = []
+    lexer = shlex.shlex(script, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    with suppress(ValueError):
+        while len(words) < _MAX_WORDS and (word := lexer.get_token()) is not None:
+            words.append(word)
+    return words
 
 
 def explain_unstartable(app: App, what: str, number: int) -> tuple[int, str, str]:

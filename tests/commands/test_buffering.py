@@ -67,6 +67,17 @@ def test_open_mpis_programs_get_a_raw_terminal(pyrun, openmpi, wrapper):
     assert "--output-pty" not in result.stderr
 
 
+def test_so_do_those_in_a_shells_string(pyrun, openmpi):
+    (pyrun.cwd / "my solver").symlink_to(openmpi.compile(BEGIN + MAIN))
+    for words in (
+        ["sh", "-c", "'./my solver' 2>&2"],
+        ["bash", "-lc", "true;./my\\ solver;exit"],
+        ["nice", "/bin/bash", "-o", "pipefail", "-ec", "true\n'./my solver'\nit's unbalanced"],
+    ):
+        assert "terminal 1" in pyrun("-np", 1, words).expect(137).lines
+    pyrun.ok("-np", 1, shell("[ -p /dev/stdout ]; exit\nit's unbalanced"))
+
+
 def test_so_do_those_that_link_it_through_a_library(pyrun, openmpi, tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "begin.c").write_text(BEGIN)
