@@ -27,12 +27,24 @@ def main() -> None:
             raise
         _send((False, _exception(error), _traceback(error)))
         try:
+            _terminate_children()
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
             os._exit(1)  # mpi4py's exit handler would wait for ranks that wait for us.
     if os.getpid() == pid:
         _send(outcome)
+
+
+def _terminate_children() -> None:
+    """os._exit skips multiprocessing's exit handler, and orphans would get the grace period."""
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        import threading
+
+        # A Pool's thread replaces each worker that dies: hold it up until we are gone.
+        multiprocessing.process.BaseProcess.start = lambda _: threading.Event().wait()
+        for child in multiprocessing.active_children():
+            child.terminate()
 
 
 def _load() -> Any:

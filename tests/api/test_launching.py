@@ -186,6 +186,22 @@ class TestCall:
         data = os.urandom(6 << 20)
         assert universe.call(lambda d: d[::-1], data, np=2, per_node=1) == [data[::-1]] * 2
 
+    @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+    def test_the_workers_of_a_function_that_raises_are_not_waited_for(self, universe, method):
+        def work():
+            import multiprocessing
+
+            context = multiprocessing.get_context(method)
+            busy = context.Barrier(3)
+            # Idle workers would end by themselves.
+            names = {"busy": busy, "sleep": time.sleep}
+            _pool = context.Pool(2, exec, ("busy.wait(); sleep(600)", names))
+            busy.wait()
+            raise KeyError("lost")
+
+        with pytest.raises(KeyError, match="lost"):
+            universe.executor(np=1, grace=2 * DEADLINE).submit(work).result(DEADLINE)
+
     def test_the_first_failing_ranks_exception_is_raised_with_its_traceback(self, universe):
         class Diverged(Exception):
             pass
