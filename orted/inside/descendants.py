@@ -53,6 +53,11 @@ def command_of(pid: int) -> str:
     return text if len(text) <= _LONGEST_COMMAND else text[: _LONGEST_COMMAND - 3] + "..."
 
 
+def commands_of(pids: Collection[int]) -> list[str]:
+    """One that has exited has no command line, and is left out."""
+    return list(filter(None, map(command_of, pids)))
+
+
 def send_signal(pid: int, number: int) -> bool:
     """Returns whether the process, or with a minus the group, was there."""
     try:

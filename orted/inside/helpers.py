@@ -10,7 +10,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 import time
 
-from .descendants import command_of, family, send_signal, stat_of, target_of
+from .descendants import commands_of, family, send_signal, stat_of, target_of
 
 _IDLE = 2.0
 _FIRST_LOOK = 0.05  # Most are gone by then.
@@ -46,7 +46,7 @@ class Helpers:
             return _LOOK
         if self._terminated:
             return 0
-        self.stopped = list(map(command_of, living))
+        self.stopped = commands_of(living)
         for pid in living:
             send_signal(pid, _signal.SIGTERM)
             send_signal(pid, _signal.SIGCONT)

@@ -14,7 +14,7 @@ import time
 from . import cleanup, scratch
 from .descendants import (
     children_by_parent,
-    command_of,
+    commands_of,
     kill_descendants,
     read_proc,
     send_signal,
@@ -111,7 +111,7 @@ class JobProcesses:
             for pid in members:
                 if pid not in self._sheltered:
                     if group in self._groups and not at_once:
-                        self._killed.append(command_of(pid))
+                        self._killed += commands_of([pid])
                     send_signal(pid, _signal.SIGKILL)
         for pid in self._ranks:  # It may have moved to another group.
             send_signal(pid, _signal.SIGKILL)
@@ -186,7 +186,7 @@ class JobProcesses:
 
     def _say_slow(self) -> None:
         ranks = sorted([*self._ranks.values(), *self._groups.values()])
-        helpers = list(map(command_of, self._helpers.awaited)) if self._helpers else []
+        helpers = commands_of(self._helpers.awaited) if self._helpers else []
         if (ranks or helpers) and self._give_up_at is None:
             self._said_slow = True
             self._tell(("waiting", ranks, helpers))

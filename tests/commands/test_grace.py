@@ -187,6 +187,19 @@ def test_an_idle_helper_is_not_waited_for_but_gets_sigterm_and_is_named(pyrun):
     assert (pyrun.cwd / "terminated").exists()
 
 
+def test_a_process_that_has_exited_is_not_named_among_the_killed(pyrun):
+    with_a_zombie = python("""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.waitid(os.P_PID, os.fork() or os._exit(0), os.WEXITED | os.WNOWAIT)
+        report()
+        wait()
+    """)
+    job = pyrun.start("--grace", 1, "-np", 1, shell('"$@"; exit', *with_a_zombie))
+    job.until_ranks_report(1)
+    job.send_signal(signal.SIGTERM)
+    assert "``" not in job.finished().expect(143, "had to kill `python").stderr
+
+
 def test_a_helper_that_holds_the_output_gets_the_whole_grace_period(pyrun):
     job = pyrun.start("--grace", 5, "-np", 1, shell(f'sh -c "{HELPER}" & {UNTIL_UP}'))
     job.finished().expect(0, "Waiting up to", "pyrun stopped", "`sleep 600`", "5 s (--grace)")
