@@ -89,7 +89,8 @@ class Starter:
             from pyrun.orted.system import ship
 
             self.scratch = folder, _ = await in_thread(
-                ship.unpack, command.ship, self._launch.name, undo=lambda late: clear(*late)
+                *(ship.unpack, command.ship, self._launch, self._node.name),
+                undo=lambda late: clear(*late),
             )
             self.apps = [
                 await in_thread(ship.use_copies, app, command.ship, folder) for app in self.apps
@@ -184,7 +185,7 @@ class Starter:
     def _stdout(self, rank: LocalRank) -> tuple[int, int]:
         spec, app = self.spec, rank.seat.app
         watched = spec.terminal and spec.output_pty is None and rank.local_rank < MAX_TERMINALS
-        if watched or needs_terminal(spec, self.apps[app], self.programs[app]):
+        if watched or needs_terminal(spec, self.programs[app]):
             try:
                 return open_terminal(*spec.terminal or (0, 0))
             except OSError:

@@ -164,6 +164,18 @@ def test_a_helper_that_works_is_waited_for_though_it_holds_no_output(pyrun):
     assert "stopped" not in result.stderr
 
 
+@ways("plain", "nodes")
+def test_a_job_that_waits_for_its_helpers_has_not_stalled(pyrun):
+    pyrun.ok("--stall-timeout", 2, "-np", 2, shell("(sleep 4; touch done$PYRUN_RANK) &"))
+    assert sorted(path.name for path in pyrun.cwd.glob("done*")) == ["done0", "done1"]
+
+
+def test_a_silent_rank_has_stalled_though_another_left_a_helper(pyrun):
+    program = shell("sleep 600 & [ $PYRUN_RANK = 0 ] || wait")
+    flags = "--launcher", "local", "-H", "a:1,b:1", "--stall-timeout", 1, "--grace", 1
+    pyrun(flags, program).expect(124, "printed nothing")
+
+
 HELPER = "trap 'touch terminated; exit' TERM; touch up; sleep 600 & wait"
 UNTIL_UP = "until [ -e up ]; do sleep 0.02; done"
 
@@ -173,6 +185,19 @@ def test_an_idle_helper_is_not_waited_for_but_gets_sigterm_and_is_named(pyrun):
     program = shell(f'setsid sh -c "{HELPER}" >/dev/null 2>&1 & {UNTIL_UP}')
     pyrun("--grace", 600, "-np", 1, program).expect(0, "pyrun stopped", "`sleep 600`")
     assert (pyrun.cwd / "terminated").exists()
+
+
+def test_a_process_that_has_exited_is_not_named_among_the_killed(pyrun):
+    with_a_zombie = python("""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.waitid(os.P_PID, os.fork() or os._exit(0), os.WEXITED | os.WNOWAIT)
+        report()
+        wait()
+    """)
+    job = pyrun.start("--grace", 1, "-np", 1, shell('"$@"; exit', *with_a_zombie))
+    job.until_ranks_report(1)
+    job.send_signal(signal.SIGTERM)
+    assert "``" not in job.finished().expect(143, "had to kill `python").stderr
 
 
 def test_a_helper_that_holds_the_output_gets_the_whole_grace_period(pyrun):
