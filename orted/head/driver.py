@@ -402,23 +402,34 @@ class JobDriver:
         self._machine.phase = Phase.DONE
         self._scope.close()
         result = self._end_attempt(failures)
-        self._give_up(self.id)
+        self._end_job(self.id)
         self._tell(client.Finished(self.id, result, self._refusal))
         self._remove(self.id)
         self._limits = None  # With no cycle we are freed now, not by a walk of the whole queue.
 
     def _abandon(self, error: Exception) -> None:
-        """Our state may be anything. The nodes kill a job that they are told to forget."""
+        """Our state may be anything, and the bug may be in `_finish`, so this does without it.
+
+        The nodes kill a job that they are told to forget.
+        """
         self._machine.phase, self._end, self._limits = Phase.DONE, None, None
-        jobs = self._runtime.events.jobs
-        for job in self._family:
-            self._runtime.send(tree.Forget(job, jobs[job].attempt))
-        if self._family:
-            detail = f"An error in pyrun's head ended the job: {error!r}."
-            remedy = "If the host was not short of memory or files, please report it."
-            self._refusal = Refusal.of(PyrunError(detail, remedy))
-            failure = Failure("refused", REFUSED, time.time(), self.id, detail=detail)
-            self._finish([failure.replace(remedy=remedy)])
+        events, now = self._runtime.events, time.time()
+        detail = f"An error in pyrun's head ended the job: {error!r}."
+        remedy = "If the host was not short of memory or files, please report it."
+        for job in reversed(self._family):
+            info = events.jobs[job].replace(state="ended")
+            self._runtime.send(tree.Forget(job, info.attempt))
+            self._give_up(job)
+            events.emit(JobChanged(info))
+            if job == self.id:
+                failure = Failure("refused", REFUSED, now, job, detail=detail, remedy=remedy)
+                size = info.map.size if info.map else 0
+                result = JobResult(
+                    job, REFUSED, size, [failure], [], info.launched, now, info.attempt
+                )
+                refusal = Refusal.of(PyrunError(detail, remedy))
+                _tell(events, job, client.Finished(job, result, refusal))
+            events.emit(JobRemoved(info))
 
     def _give_up(self, job: int) -> None:
         """Let go of all that a job holds."""
@@ -428,11 +439,14 @@ class JobDriver:
             self._runtime.exchange.start(reservation[0], ReleasePort(job))
         if spawning := self._spawning.pop(job, None):
             spawning.answer(DisconnectedError("The job ended before its child had started."))
+
+    def _end_job(self, job: int) -> None:
+        self._give_up(job)
         if self._runtime.events.jobs[job].state != "ended":
             self._change(job, state="ended")
 
     def _remove(self, job: int) -> None:
-        self._give_up(job)
+        self._end_job(job)
         self._family.remove(job)
         self._runtime.events.emit(JobRemoved(self._runtime.events.jobs[job]))
 

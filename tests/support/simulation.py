@@ -468,6 +468,7 @@ def _info(name):
 def simulate(scenario, seed=0, nodes="abcd"):
     """Run a scenario in a new world, and return what it returns."""
     loop, errors = VirtualLoop(), []
+    world = World(seed, errors)
 
     def log_error(*_, **__):
         note(sys.exc_info()[1])
@@ -477,16 +478,15 @@ def simulate(scenario, seed=0, nodes="abcd"):
             errors.append("".join(traceback.format_exception(error)))
 
     async def main():
-        world = World(seed, errors)
         await world.start(nodes)
-        try:
-            return await scenario(world)
-        finally:
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others:
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
-            world.root.abandon_jobs()
+        return await scenario(world)
+
+    async def take_down():
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        world.root.abandon_jobs()
 
     loop.set_exception_handler(lambda _, context: errors.append(repr(context)))
     launcher = SimpleNamespace(all_at_once=False, commands=lambda *_: [])
@@ -501,6 +501,7 @@ def simulate(scenario, seed=0, nodes="abcd"):
         try:
             outcome = loop.run_until_complete(main())
         finally:
+            loop.run_until_complete(take_down())
             loop.close()
             assert not errors, f"Seed {seed}:\n" + "\n".join(errors)
     return outcome
