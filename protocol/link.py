@@ -133,7 +133,7 @@ class StreamLink(Link, asyncio.Protocol):
 
         def check() -> None:
             self._watching = asyncio.get_running_loop().call_later(interval / 2, check)
-            with suppress(OSError):  # The socket has just closed, or the kernel does not tell.
+            with suppress(OSError, ValueError):  # It has just closed, or the kernel does not tell.
                 info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
                 resent, probes, silence = _TCP_INFO.unpack(info)
                 if max(resent, probes) > 1 and silence / 1000 > timeout:

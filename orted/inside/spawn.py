@@ -136,6 +136,8 @@ def find_program(name: bytes, search_path: bytes, directory: bytes = b"") -> byt
     """Look along the job's PATH, not ours, and last in the directory, as mpirun does."""
     if b"/" in name:
         return name
+    if b"\0" in name + search_path + directory:
+        raise Unstartable("program", errno.EINVAL)
     trouble = errno.ENOENT
     for folder in [*search_path.split(b":"), b"."]:
         path = (

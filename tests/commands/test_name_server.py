@@ -45,12 +45,11 @@ def test_a_run_that_is_killed_leaves_only_what_was_to_persist(pyrun):
             me.lookup("brief")
     """)
     with name_server(pyrun) as flags:
+        server = set(pyrun.survivors())
         job = pyrun.start(flags, "-np", 1, doomed)
         job.until_ranks_report(1)
         job.send_signal(signal.SIGKILL)
-        job.until(
-            lambda: len(pyrun.survivors()) <= 2, "only the server and its shepherd to be left"
-        )
+        job.until(lambda: set(pyrun.survivors()) <= server, "only the server to be left")
         pyrun.ok(flags, "-np", 1, heir)
 
 

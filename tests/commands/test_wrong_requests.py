@@ -22,7 +22,7 @@ def wrong_specs(spec):
     (app,), placement = spec.apps, spec.placement
     hosts = [("a[", [(1,) + (None,) * 5]), ("a", [(HUGE, -1, None, None, 0, 0)]), ("", [])]
     policies = [
-        *({"map_by": "?"}, {"bind_to": "?"}, {"mapper": "?"}),
+        *({"map_by": "?"}, {"bind_to": "?"}, {"rank_by": "?"}, {"mapper": "?"}),
         *({"map_by": "seq"}, {"map_by": "rankfile"}, {"map_by": "core", "cpus_per_rank": -1}),
         *({"map_by": "node", "per_object": -1}, {"cpu_list": [-1]}, {"per_device": "?"}),
     ]
@@ -50,8 +50,7 @@ def wrong_specs(spec):
 
 def against_the_protocol(spec):
     """The head hangs up on these, and on no others."""
-    unknown_order = spec.placement.replace(policy=Policy(rank_by="?"))
-    for changes in {"grace": -1.0}, {"timeout": float("nan")}, {"placement": unknown_order}:
+    for changes in {"grace": -1.0}, {"timeout": float("nan")}:
         yield client.Submit(1, spec.replace(**changes))
     yield from (tree.StopRanks(1, 0, 9), client.Ready())
 

@@ -19,7 +19,12 @@ class RankSocket:
         self.server: RankServer | None = None
         self._daemon = daemon
         listener = local.listen("node", self._access.node)
-        Acceptor(listener, lambda connection: self.open().admit(connection), rationed=False)
+        self._acceptor = Acceptor(listener, lambda new: self.open().admit(new), rationed=False)
+        daemon.on_leave.append(self._close)
+
+    async def _close(self) -> None:
+        self._acceptor.close()
+        del _sockets[self._daemon]
 
     def open(self) -> "RankServer":
         from pyrun.orted.wireup.python.server import RankServer

@@ -1,6 +1,6 @@
 """All that the rank API uses of the node daemon and of its jobs."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol
 
 from pyrun.orted.tree.exchange import Exchange
@@ -37,3 +37,5 @@ class ServingNode(Protocol):
     def exchange(self) -> Exchange: ...
     @property
     def local_jobs(self) -> Mapping[int, ServedJob]: ...
+    @property
+    def on_leave(self) -> list[Callable[[], Awaitable[object]]]: ...
