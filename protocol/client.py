@@ -6,7 +6,7 @@ its link closes, they all end.
 
 from pyrun.protocol.calls import Refusal
 from pyrun.protocol.frames import Bulk
-from pyrun.protocol.job import JobSpec
+from pyrun.protocol.job import App, JobSpec, ShippedFile
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.placement import Host, Placement
 from pyrun.protocol.record import Record
@@ -59,6 +59,18 @@ class TicketMessage(Record):
 
 class Submit(TicketMessage):
     spec: JobSpec
+    is_model: bool = False  # For each SubmitAlike that follows.
+
+
+class SubmitAlike(TicketMessage):
+    """A job that differs from the client's model only in these fields.
+
+    Most of a request is the caller's state. Decoding it each time slows short jobs by a tenth.
+    """
+
+    apps: list[App]
+    name: str
+    ship: list[ShippedFile]
 
 
 class Forward(TicketMessage):

@@ -38,6 +38,8 @@ class Connection:
         self._tickets = itertools.count(1)
         self._open: dict[int, Submission[Any]] = {}
         self._lock = threading.RLock()  # A finalizer may call `close` while its thread holds it.
+        self._requesting = threading.Lock()
+        self._model: JobSpec | None = None  # As the head remembers it.
         self._closing = False
         self._lost: PyrunError | None = None
         _connections.add(self)
@@ -69,7 +71,7 @@ class Connection:
                 raise _copy(self._lost)
             self._open[ticket] = submission
         try:
-            self._send_quietly(client.Submit(ticket, spec))
+            self._send_request(ticket, spec)
         except Exception:  # It could not be encoded, so nothing was sent.
             self._forget(ticket)
             raise
@@ -98,6 +100,20 @@ class Connection:
             self._channel.connection.shutdown(socket.SHUT_RDWR)
         except OSError:
             pass
+
+    def _send_request(self, ticket: int, spec: JobSpec) -> None:
+        if not self._requesting.acquire(blocking=False):  # A signal handler could wait for ever.
+            self._send_quietly(client.Submit(ticket, spec))
+            return
+        try:
+            model = spec.replace(apps=[], name="", ship=[])
+            if model == self._model:
+                self._send_quietly(client.SubmitAlike(ticket, spec.apps, spec.name, spec.ship))
+            else:
+                self._send_quietly(client.Submit(ticket, spec, is_model=True))
+                self._model = model
+        finally:
+            self._requesting.release()
 
     def _send_quietly(self, message: Record) -> None:
         try:

@@ -18,6 +18,10 @@ from pyrun.protocol.link import Link
 from pyrun.protocol.record import Record
 
 _WINDOW = 1 << 23  # With more bytes than this unread, a client has no further job started.
+# A client with a long queue hears of its jobs in batches. Waking it for each slows them by a tenth.
+_MANY_JOBS = 256
+_HOLD = 0.02
+_ROUTINE = (client.Queued, client.Launched, client.Finished)
 
 
 class Submitter(Protocol):
@@ -39,7 +43,8 @@ class Client:
         self._link = link
         self._new_job, self._resume, self._on_gone = submit, resume, on_gone
         self._jobs: dict[int, JobDriver] = {}  # By ticket.
-        self._last_env: dict[str, str] = {}
+        self._model: JobSpec | None = None
+        self._held: list[Record] = []
         self._stalled: asyncio.Task[None] | None = None
         self._session = exchange.session(link.send)
         link.on_message = self.receive
@@ -47,7 +52,17 @@ class Client:
 
     def receive(self, message: Record) -> None:
         if isinstance(message, client.Submit):
-            self._submit(message.ticket, message.spec)
+            spec = message.spec
+            if self._model and spec.env == self._model.env:  # A long queue keeps one copy.
+                spec = spec.replace(env=self._model.env)
+            if message.is_model:
+                self._model = spec.replace(ship=[])
+            self._submit(message.ticket, spec)
+        elif isinstance(message, client.SubmitAlike):
+            if not self._model:
+                raise ProtocolError("A client's first submission must be whole.")
+            ticket, apps, name, ship = message._values()
+            self._submit(ticket, self._model.replace(apps=apps, name=name, ship=ship))
         elif isinstance(message, client.TicketMessage):
             if job := self._jobs.get(message.ticket):  # Or it crossed our Finished.
                 _steer(job, message)
@@ -62,9 +77,6 @@ class Client:
             raise ProtocolError("A submission has an impossible warning.")
         if ticket in self._jobs or not all(0 <= each < math.inf for each in times):
             raise ProtocolError("A submission has a ticket that is in use, or an impossible time.")
-        if spec.env == self._last_env:  # A long queue keeps one copy.
-            spec = spec.replace(env=self._last_env)
-        self._last_env = spec.env
         job = self._new_job(spec, partial(self._tell, ticket), self._may_start)
         if not job.finished:  # It may have been refused at once.
             self._jobs[ticket] = job
@@ -74,11 +86,19 @@ class Client:
 
     def _tell(self, ticket: int, message: Record) -> None:
         if isinstance(message, client.TicketMessage):
-            self._link.send(type(message)(ticket, *message._values()[1:]))
-        else:
-            self._link.send(message)
+            message = type(message)(ticket, *message._values()[1:])
         if isinstance(message, client.Finished):
             self._jobs.pop(ticket, None)
+        self._held.append(message)
+        if len(self._jobs) < _MANY_JOBS or not isinstance(message, _ROUTINE):
+            self._send_held()
+        elif len(self._held) == 1:
+            asyncio.get_running_loop().call_later(_HOLD, self._send_held)
+
+    def _send_held(self) -> None:
+        held, self._held = self._held, []
+        for message in held:
+            self._link.send(message)
         if not self._stalled and self._link.backlog > _WINDOW:
             self._stalled = background(self._catch_up())
 

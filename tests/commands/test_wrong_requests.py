@@ -52,7 +52,7 @@ def against_the_protocol(spec):
     """The head hangs up on these, and on no others."""
     for changes in {"grace": -1.0}, {"timeout": float("nan")}:
         yield client.Submit(1, spec.replace(**changes))
-    yield from (tree.StopRanks(1, 0, 9), client.Ready())
+    yield from (tree.StopRanks(1, 0, 9), client.Ready(), client.SubmitAlike(1, spec.apps, "", []))
 
 
 def test_no_request_harms_another_job_or_keeps_a_slot(pyrun, tmp_path):
