@@ -1,7 +1,7 @@
 """When to stay on the CPU for a message that is about to come.
 
-In a run of short calls, going to sleep and waking with cold caches is half the cost of each. But
-where the CPUs are busy, lingering only delays the other side, so each miss makes it rarer.
+In a run of short calls, going to sleep and waking with cold caches costs a fifth of their rate.
+But where the CPUs are busy, lingering only delays the other side, so each miss makes it rarer.
 """
 
 SECONDS = 0.001  # Well above a round trip between two sides that both sleep.

@@ -80,6 +80,7 @@ def new_head(create: Create, shepherds: ShepherdPool, hosts_ranks: bool = True) 
 def head_of(root: Daemon, create: Create) -> Head:
     ours, theirs = MemoryLink.pair()
     head = Head(create, root.name, ours, lambda: (c.link.local_address for c in root.children.all))
+    root.services.head_exchange = head.exchange
     detached = root.attach(theirs, create.settings)
     detached.add_done_callback(lambda done: ours.abort(done.result() or ""))
     return head

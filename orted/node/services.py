@@ -26,6 +26,7 @@ class NodeServices(Generic[J]):
     ) -> None:
         self.name = name
         self.exchange = exchange
+        self.head_exchange: Exchange | None = None  # If the head is in this process.
         self.children = children
         self.shepherds = shepherds
         self.window = window  # Of each job's output.

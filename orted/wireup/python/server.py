@@ -109,7 +109,10 @@ class RankServer:
 
     def _to_head(self, request: Record, call: Incoming) -> None:
         self._job(call.job).caller(call)
-        relay(self._daemon.exchange, HEAD, request, call)
+        if head := self._daemon.head_exchange:
+            head.serve(request, call)  # Through the tree, registry calls are a quarter slower.
+        else:
+            relay(self._daemon.exchange, HEAD, request, call)
 
     def _await_exit(self, request: rank.AwaitExit, call: Incoming) -> None:
         self._job(request.job).await_exit(request.rank, call)
