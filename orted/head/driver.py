@@ -226,7 +226,6 @@ class JobDriver:
             return
 
         def reserved(reply: Reply) -> None:
-            # Without a port its node is lost, which fails the job as soon as it is launched.
             self._launch(job, job_map, reply.value.number if isinstance(reply.value, Port) else 0)
 
         host, arrive = job_map.hosts[0], partial(self._scope.run, reserved)
@@ -373,6 +372,7 @@ class JobDriver:
             case machine.FreeSlots(job):
                 runtime.scheduler.release(job)
             case machine.Restart(failures):
+                self._release_port(self.id)
                 self._tell(client.Restarting(self.id, self._end_attempt(failures)))
                 self._streams.restart()
                 self._change(self.id, state="queued", attempt=attempt, map=None)
@@ -434,11 +434,15 @@ class JobDriver:
     def _give_up(self, job: int) -> None:
         """Let go of all that a job holds."""
         self._runtime.scheduler.release(job)
-        if reservation := self._reservations.pop(job, None):
-            reservation[1]()
-            self._runtime.exchange.start(reservation[0], ReleasePort(job))
+        self._release_port(job)
         if spawning := self._spawning.pop(job, None):
             spawning.answer(DisconnectedError("The job ended before its child had started."))
+
+    def _release_port(self, job: int) -> None:
+        if reservation := self._reservations.pop(job, None):
+            host, cancel = reservation
+            cancel()
+            self._runtime.exchange.start(host, ReleasePort(job))
 
     def _end_job(self, job: int) -> None:
         self._give_up(job)

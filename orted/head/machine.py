@@ -148,7 +148,7 @@ Action = StartJob | Stop | StartGraceTimer | FreeSlots | Restart | AwaitRejoin |
 class Attempt:
     def __init__(self) -> None:
         self.maps: dict[int, JobMap] = {}  # Of the jobs that are placed, until their output is in.
-        self.unlaunched: dict[int, list[Failure]] = {}  # With the losses that each will meet.
+        self.unlaunched: set[int] = set()
         self.alive: list[int] = []  # Those that have processes.
         self.unspawned: set[int] = set()
         self.failures: list[Failure] = []
@@ -185,14 +185,15 @@ class JobMachine:
             case Phase.PLACED | Phase.RUNNING, JobLaunched(job):
                 self.phase = Phase.RUNNING
                 attempt.alive.append(job)
-                return self._faults(attempt.unlaunched.pop(job))
+                attempt.unlaunched.remove(job)
+                return []
             case _, RanksEnded(job, failures):
                 attempt.alive.remove(job)
                 attempt.failures += [] if job in attempt.unspawned else failures
                 return self._free_slots(job)
             case _, OutputDelivered(job):
                 del attempt.maps[job]
-                return [] if attempt.maps.keys() - attempt.unlaunched.keys() else self._conclude()
+                return [] if attempt.maps.keys() - attempt.unlaunched else self._conclude()
             case Phase.QUEUED | Phase.PLACED | Phase.REJOINING, Fault(failure):
                 self._max_restarts = self.restarts
                 attempt.failures.append(failure)
@@ -225,7 +226,8 @@ class JobMachine:
     def _place(self, job: int, job_map: JobMap) -> list[Action]:
         if job == self._job:
             self.phase, self._slots = Phase.PLACED, job_map
-        self.attempt.maps[job], self.attempt.unlaunched[job] = job_map, []
+        self.attempt.maps[job] = job_map
+        self.attempt.unlaunched.add(job)
         return [StartJob(job, job_map)]
 
     def _lose(self, event: NodesLost | Leaving) -> list[Action]:
@@ -248,11 +250,11 @@ class JobMachine:
                 ranks = sorted(rank for host in hosts for rank in job_map.ranks_on(host))
                 detail = f"The link to the daemon on {names[0]} was lost. {event.reason}"
                 failure = failure.replace(ranks=ranks, detail=detail + f" {_OUTPUT_LOST}" * ended)
-            attempt.unlaunched.get(job, faults).append(failure)
-        return self._faults(faults)
-
-    def _faults(self, failures: list[Failure]) -> list[Action]:
-        return [action for each in failures for action in self._fault(each, signal.SIGTERM)]
+            faults.append(failure)
+        if faults and self.phase is Phase.PLACED:  # A node that rejoins has given its slots away.
+            attempt.failures += faults
+            return self._conclude()
+        return [action for each in faults for action in self._fault(each, signal.SIGTERM)]
 
     def _fault(self, failure: Failure, number: int) -> list[Action]:
         failures = self.attempt.failures

@@ -21,14 +21,16 @@ def install(host: str, exchange: Exchange, children: Children) -> None:
             return Topologies([])  # The head hears of the loss by itself.
         return found
 
-    async def survey(_request: Survey, _call: Incoming) -> Topologies:
-        below = asyncio.gather(*(of_child(child.name) for child in children.all))
-        await asyncio.sleep(0)  # Let the children begin before we read our own.
+    async def of_this_node() -> Topologies:
         gpus = own().gpus
         alike = own().replace(gpus=tuple(gpu.replace(aliases=()) for gpu in gpus))
-        kinds: dict[Topology, list[str]] = {alike: [host]}
-        aliases = {host: tuple(gpu.aliases for gpu in gpus)} if gpus else {}
-        for answer in await below:
+        return Topologies([(alike, [host])], {host: tuple(g.aliases for g in gpus)} if gpus else {})
+
+    async def survey(_request: Survey, _call: Incoming) -> Topologies:
+        below = (of_child(child.name) for child in children.all)
+        kinds: dict[Topology, list[str]] = {}
+        aliases: dict[str, tuple[tuple[str, ...], ...]] = {}
+        for answer in await asyncio.gather(*below, of_this_node()):  # They begin before we read.
             aliases |= answer.gpu_aliases
             for topology, names in answer.kinds:
                 kinds.setdefault(topology, []).extend(names)

@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from support import processes
 from support.programs import REPORT, python, shell
 from support.universes import pretend, resident
@@ -37,6 +39,19 @@ def test_a_restart_avoids_every_node_that_is_leaving(pyrun):
     job.until_output("Waiting", stream="stderr")
     (pyrun.cwd / "go").touch()
     assert job.finished().expect(0).lines[:2] == ["c", "d"]
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_a_job_is_not_launched_on_a_map_that_has_lost_a_node(pyrun, restarts):
+    with resident(pyrun, pretend("a:1,b:1,c:1")) as universe:
+        first = universe.nodes()["a"]["pid"]
+        os.kill(first, signal.SIGSTOP)  # The launch waits for a port there.
+        flags = "-n", 2, "--max-restarts", restarts, "--report", "report.json"
+        job = universe.pyrun.start(flags, shell("echo $PYRUN_NODE"))
+        job.until(lambda: universe.nodes()["b"]["used"])
+        os.kill(first, signal.SIGKILL)
+        result = job.finished().expect(0 if restarts else 125, "lost a")
+        assert result.lines == ["b", "c"] * restarts
 
 
 def test_a_job_that_restarts_keeps_its_slots(pyrun):

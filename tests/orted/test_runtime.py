@@ -17,6 +17,10 @@ def test_no_schedule_breaks_a_promise(shard):
     schedules.check(range(shard, SEEDS, SHARDS))
 
 
+def test_the_rare_schedules_that_have_found_a_fault():
+    schedules.check([3564, 5189, 51308, 51357])
+
+
 def overlook_losses_after_the_ranks_end(patch):
     real = JobMachine._lose
     patch.setattr(JobMachine, "_lose", lambda self, e: real(self, e) if self.attempt.alive else [])

@@ -27,7 +27,7 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
-from pyrun.orted.head.events import JobChanged, NodeChanged
+from pyrun.orted.head.events import ForOwner, JobChanged, NodeChanged
 from pyrun.orted.head.main import head_of
 from pyrun.orted.launchers import LAUNCHERS
 from pyrun.orted.node import services, survey
@@ -410,6 +410,10 @@ class World:
         elif isinstance(event, JobChanged):
             self._job_of(event.job).number = event.job.root
             self._touch(event.job)
+        elif isinstance(event, ForOwner) and (result := getattr(event.message, "result", None)):
+            hosts = {host for failure in result.failures for host in failure.hosts}
+            if not result.size and hosts & self.doomed.keys():  # Placed there, and never launched.
+                self._job_of(self.head.events.jobs[event.job]).touched = True
 
     def _daemon(self, name):
         make = partial(StandInRanks, self)
