@@ -89,7 +89,10 @@ class Starter:
             from pyrun.orted.system import ship
 
             self.scratch = folder, _ = await in_thread(
-                *(ship.unpack, command.ship, self._launch, self._node.name),
+                ship.unpack,
+                command.ship,
+                self._launch,
+                self._node.name,
                 undo=lambda late: clear(*late),
             )
             self.apps = [

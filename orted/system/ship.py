@@ -15,16 +15,19 @@ from pyrun.protocol.tree import Launch
 Unpacked = tuple[str, dict[str, int]]  # The folder, and each file's time of change.
 
 
-def unpack(files: list[ShippedFile], launch: Launch, node: str) -> Unpacked:
-    """Write the files to the job's folder, which the shepherd clears when the attempt ends."""
+def unpack(files: list[ShippedFile], launch: Launch | None = None, node: str = "") -> Unpacked:
+    """Write the files to the job's folder, which the shepherd clears when the attempt ends.
+
+    With no launch, as for --check, the folder is a new one.
+    """
     folder, path = "", ""
     shipped: dict[str, int] = {}
     earlier = int(time.time()) - 2  # So that any write shows, however coarse the clock.
     try:
-        folder = _folder_for(launch, node)
+        folder = _folder_for(launch, node) if launch else tempfile.mkdtemp(prefix="pyrun-ship-")
         for file in files:
             name = os.path.basename(file.name)
-            if launch.attempt and os.path.lexists(os.path.join(folder, name)):
+            if launch and launch.attempt and os.path.lexists(os.path.join(folder, name)):
                 continue  # An earlier attempt has changed it, so it is a result.
             with open(path := os.path.join(folder, name), "xb") as copy:
                 copy.write(file.data)

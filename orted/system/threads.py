@@ -8,16 +8,17 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from pyrun.orted.system.limits import out_of_processes
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 _thread.stack_size(4 << 20)  # The default is `ulimit -s`, which users set to gigabytes.
 
 
 async def in_thread(
-    function: Callable[..., T], *args: Any, undo: Callable[[T], object] | None = None
+    function: Callable[[*Args], T], *args: *Args, undo: Callable[[T], object] | None = None
 ) -> T:
     """If this is cancelled, the call goes on, and `undo` gets its result, in a thread too."""
     loop = asyncio.get_running_loop()

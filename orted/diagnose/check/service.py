@@ -94,7 +94,7 @@ async def _inspect_apps(spec: JobSpec, apps: list[App], findings: list[Finding])
     folder = ""
     if spec.ship:
         folder, _ = await in_thread(
-            ship.unpack, spec.ship, "check", undo=lambda late: cleanup.remove(late[0])
+            ship.unpack, spec.ship, undo=lambda late: cleanup.remove(late[0])
         )
     try:
         for app in apps:
