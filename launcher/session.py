@@ -83,7 +83,8 @@ class CommandSession:
                 if self._stuck:
                     return self._give_up()
                 raise DisconnectedError(
-                    f"{error.message} It was killed or has crashed, which ends the job."
+                    f"{error.message} It was stopped, was killed or has crashed, which ends the "
+                    "job. Some output may be missing."
                 ) from None
             if message is not None:
                 self._watchdog.heard(news=not isinstance(message, Reply))

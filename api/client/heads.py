@@ -52,6 +52,7 @@ def _authenticate(channel: Channel, universe: str, timeout: float) -> None:
         case None:
             raise WaitTimeoutError(
                 f"There was no answer from {channel.peer} in {timeout:g} s.",
+                "If its log says that it is full, close some of its clients. "
                 f"If it hangs, kill it with `pyorted stop --force {universe}`.",
             )
         case Response(theirs, proof) if local.matches(proof, prover.proof("head", (nonce, theirs))):

@@ -45,7 +45,7 @@ class Job(Future[T]):
         return self._launched and not self.done()
 
     def send_signal(self, number: int) -> None:
-        """Send a signal to the ranks, if they are running."""
+        """Send a signal to the ranks. Until they run, SIGINT, SIGTERM and SIGKILL end the job."""
         self._tell(client.Forward(self._ticket, integer("signal", number, 1, signal.NSIG - 1)))
 
     def _disown(self) -> None:

@@ -18,6 +18,7 @@ from pyrun.orted.head.nodes import Nodes
 from pyrun.orted.head.scheduler import Scheduler
 from pyrun.orted.head.scope import JobScope
 from pyrun.orted.head.streams import Streams
+from pyrun.orted.inside.signals import ENDING
 from pyrun.orted.tree.exchange import Exchange
 from pyrun.protocol import client, tree
 from pyrun.protocol.calls import Refusal, Reply
@@ -131,7 +132,10 @@ class JobDriver:
         self._scope.run(self._streams.orphan)
 
     def forward(self, number: int) -> None:
-        self._scope.run(self._forward, number)
+        if number in ENDING and self._runtime.events.jobs[self.id].state == "queued":
+            self.interrupt(number)  # No rank is there to get it, and it must not be lost.
+        else:
+            self._scope.run(self._forward, number)
 
     def interrupt(self, number: int, detail: str = "") -> None:
         failure = Failure("interrupt", 128 + number, time.time(), self.id, signal=number)

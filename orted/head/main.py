@@ -18,11 +18,13 @@ from pyrun.protocol import local
 from pyrun.protocol.calls import Refusal
 from pyrun.protocol.client import Create, Ready
 from pyrun.protocol.errors import ProtocolError, PyrunError
+from pyrun.protocol.job import JobSpec
 from pyrun.protocol.link import Link, MemoryLink, StreamLink, attach
 from pyrun.protocol.notices import Notice
 from pyrun.protocol.record import Record
 
 NO_NODE = "(head)"  # The name of the head's own daemon, if its host is to run no ranks.
+_TO_READ = JobSpec.grace  # Seconds that a slow client has for the rest of its output.
 
 
 def main(descriptor: int, shepherd: EarlyShepherd) -> NoReturn:
@@ -123,8 +125,8 @@ async def serve(process: Process, tell: Callable[[Record], None]) -> None:
 
 
 async def _see_off(links: list[Link]) -> None:
-    """Let the clients take their results, unless they have stalled."""
+    """Let the clients take their output and results, unless they have stalled."""
     for link in links:
         link.close()
     if links:
-        await asyncio.wait([running.background(link.flushed()) for link in links], timeout=2)
+        await asyncio.wait([running.background(link.flushed()) for link in links], timeout=_TO_READ)

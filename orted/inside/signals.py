@@ -4,6 +4,7 @@ import _signal  # type: ignore[import-not-found]  # `signal` imports enum.
 
 # A handler would turn a real fault into an endless loop.
 _FAULTS = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL}
+ENDING = {_signal.SIGINT, _signal.SIGTERM, _signal.SIGKILL}  # They hold for ranks yet to start.
 JOB_CONTROL = {_signal.SIGTSTP, _signal.SIGSTOP, _signal.SIGCONT}
 # Those that can only be meant for the ranks. The rest tell a process of its own affairs.
 FOR_RANKS = set(map(int, _signal.valid_signals())).difference(

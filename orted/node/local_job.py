@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from pyrun.orted.inside import scratch
+from pyrun.orted.inside.signals import ENDING
 from pyrun.orted.node.affinity import OUTSIDE_CALLERS_CPUS, confine
 from pyrun.orted.node.buffering import HIDDEN_OPEN_MPI
 from pyrun.orted.node.environment import NodeContext
@@ -287,7 +288,7 @@ class LocalJob:
     def _deliver(self, number: int, stopping: bool) -> None:
         if self._shepherd:
             self._shepherd.send(("stop" if stopping else "signal", number))
-        elif self._starting and not self._preloading:
+        elif self._starting and (number in ENDING or not self._preloading):
             self._early_signals.append(number)
 
     # From the shepherd.

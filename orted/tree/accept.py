@@ -9,6 +9,8 @@ import socket
 from collections.abc import Callable
 from weakref import WeakSet
 
+from pyrun.orted.running import log
+
 _PAUSE = 0.1  # Seconds between tries, while there is no room.
 _rationed: WeakSet[socket.socket] = WeakSet()  # Descriptors belong to the whole process.
 
@@ -25,6 +27,7 @@ class Acceptor:
         self._on_connection = on_connection
         self._rationed = rationed
         self._loop = asyncio.get_running_loop()
+        self._full = False
         self._retry: asyncio.TimerHandle | None = None
         listener.setblocking(False)
         self._watch()
@@ -39,7 +42,10 @@ class Acceptor:
         self._loop.add_reader(self._listener, self._accept)
 
     def _accept(self) -> None:
-        if self._rationed and _ration_is_used():
+        was_full, self._full = self._full, self._rationed and _ration_is_used()
+        if self._full:
+            if not was_full:
+                log(f"Full, with {len(_rationed)} connections: more wait. Raise `ulimit -n`.")
             self._pause()
             return
         try:

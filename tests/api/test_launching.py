@@ -293,6 +293,13 @@ class TestFutures:
         job.send_signal(signal.SIGUSR1)
         assert job.result(DEADLINE).ranks[0].returncode == -signal.SIGUSR1
 
+    @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+    def test_a_signal_that_ends_is_not_lost_on_a_job_that_has_yet_to_start(self, universe, number):
+        for _ in range(5):
+            job = universe.submit(["sleep", "600"], np=1)
+            job.send_signal(number)
+            assert job.result(DEADLINE).returncode == 128 + number
+
     def test_many_threads_share_a_universe_and_each_gets_its_own_results(self, universe):
         def echo(number):
             program = shell('echo "$1 $N"', str(number))

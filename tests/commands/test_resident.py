@@ -172,6 +172,21 @@ def test_a_client_that_does_not_read_holds_up_no_other_job(pyrun, tmp_path):
             assert lines.count("\n") == 200_000
             universe.tool("kill", 1, 2).expect(0)
             assert universe.nodes()["a"]["used"] == 0
+            stopped.send_signal(signal.SIGKILL)
+
+
+def test_a_stop_waits_for_a_slow_reader_of_a_job_that_has_ended(pyrun, tmp_path):
+    with resident(pyrun, "--log", "log") as universe:
+        slow = "until [ -e go ]; do sleep 0.05; done; wc -c"
+        job = universe.pyrun.line("-np", 1, "head", "-c", 3_000_000, "/dev/zero")
+        reader = pyrun.spawn(shell(f"({job}; echo status $? >&2) | ({slow})"))
+        reader.until(lambda: "Job 1 ended" in (tmp_path / "log").read_text())
+        stop = universe.start_tool("stop")
+        reader.until(lambda: "Stopping" in (tmp_path / "log").read_text())
+        pyrun.run(["sleep", "4"])  # The reader's slowness.
+        (tmp_path / "go").touch()
+        assert reader.finished().expect(0, "status 0").stdout == "3000000\n"
+        stop.finished().expect(0)
 
 
 def test_a_lost_node_fails_only_the_jobs_on_it(pyrun, tmp_path):
