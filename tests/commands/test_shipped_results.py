@@ -91,5 +91,5 @@ def test_an_attempt_passes_over_a_folder_that_is_not_the_users(pyrun, tmp_path, 
     (tmp_path / "other").mkdir()
     (tmp_path / "other/theirs").touch()
     program = shell(text, tmp_path / "other")
-    first, second = pyrun.ok("--max-restarts", 1, ELSEWHERE, "-np", 1, program).lines
+    first, second = pyrun.ok("--max-restarts", 1, ELSEWHERE, "-np", 1, program).stdout.split()
     assert (os.listdir(first), os.listdir(second)) == (["theirs"], ["result"])

@@ -93,7 +93,8 @@ async def schedule(world):
     jobs = [job for one in clients for job in one.jobs]
     for job in jobs:
         await job.finished.wait()
-    while world.head.drivers:  # Those of clients that hung up.
+    await asyncio.sleep(_NEWS)  # What a client sent before it hung up may still be under way.
+    while world.head.drivers:
         await asyncio.sleep(1)
     await asyncio.sleep(_NEWS if launches.calm else 21)
 
@@ -105,7 +106,7 @@ async def schedule(world):
         if not job.touched and not plan.bug_at:
             expected = 3 if plan.failing > plan.restarts else 0
             assert job.status == expected, f"No fault touched it: {job}"
-    assert not world.leaks()
+    assert not world.leaks(), f"Still held: {world.leaks()}"
 
 
 def check(seeds):
