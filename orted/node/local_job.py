@@ -58,6 +58,7 @@ _DIALECTS: list[Callable[["LocalJob"], Dialect]] = [
 _BATCHES_AHEAD = 2  # One is being spawned while we prepare the next.
 # Seconds that a shepherd has to obey "kill". If it is still spawning, it waits for a file server.
 _TO_KILL, _TO_KILL_WHILE_SPAWNING = 15.0, 2.0
+_TO_LOOK_UP = 1.0  # Seconds that a stop waits for the look-up of the program, which may hang.
 _TO_CLEAR = 5.0  # Seconds, for the shipped files.
 
 
@@ -111,6 +112,7 @@ class LocalJob:
         self._batches: Iterator[tuple[tuple[Any, ...], list[int]]] = iter(())
         self._ordered = 0  # Batches that the shepherd has yet to confirm.
         self._early_signals: list[int] = []  # They came while the ranks had yet to be ordered.
+        self._early_stop = 0
         self._started = False
 
     def _place_ranks(self) -> NodeContext:
@@ -207,6 +209,7 @@ class LocalJob:
         self._order_more()
         while self._early_signals:
             self._deliver(self._early_signals.pop(0), False)
+        self._obey_early_stop()
 
     def send(self, message: Record) -> None:
         match message:
@@ -228,6 +231,19 @@ class LocalJob:
         self._signals.from_step(number)
 
     def stop(self, number: int, spare_helpers: bool = False) -> None:
+        if self._starting and not self._preloading and number != signal.SIGKILL:
+            # If this host lacks the program too, the report is to name it.
+            self._early_stop = self._early_stop or number
+            self.scope.call_later(_TO_LOOK_UP, self._obey_early_stop)
+        else:
+            self._stop(number, spare_helpers)
+
+    def _obey_early_stop(self) -> None:
+        number, self._early_stop = self._early_stop, 0
+        if number and not self.ended:
+            self._stop(number)
+
+    def _stop(self, number: int, spare_helpers: bool = False) -> None:
         self.stopping = True
         self._failures.note_stop()
         self._batches = iter(())

@@ -101,3 +101,13 @@ async def test_a_stand_in_needs_no_process_and_its_error_is_reported_by_the_give
     assert "start the universe again" in failure.remedy
     assert "pyrun.gone" in capfd.readouterr().err
     await parent.daemon.leave(for_good=True)
+
+
+async def test_a_node_that_is_stopped_at_once_still_says_that_it_lacks_the_program():
+    parent = Parent()
+    parent.link.send(launch_of(map_of([0]), App(["/no/such/program"], "/")).replace(job=1))
+    parent.link.send(tree.StopRanks(1, 0, 15))
+    try:
+        assert [failure.status for failure in await parent.failures_of(1)] == [127]
+    finally:
+        await parent.daemon.leave(for_good=True)
