@@ -78,7 +78,8 @@ def test_a_traceback_fails_its_test_wherever_it_goes(pyrun, tmp_path):
     (tmp_path / "suite/bug/sitecustomize.py").write_text(BUG)
     (tmp_path / "suite/test_inner.py").write_text(TESTS)
     argv = sys.executable, "-m", "pytest", "-p", "conftest", "--tb=no", "-rE", "suite"
-    result = pyrun.run(argv, env={"PYTHONPATH": ROOT / "tests"}, timeout=180).expect(1)
+    terse = pyrun.under("env", "-u", "CI")  # With it, pytest's summary holds whole tracebacks.
+    result = terse.run(argv, env={"PYTHONPATH": ROOT / "tests"}, timeout=180).expect(1)
     assert "9 passed, 6 errors" in result.stdout, result
     caught = re.findall(r"^ERROR \S+::(\w+)", result.stdout, re.MULTILINE)
     assert caught == re.findall(r"def (test_caught\w+)", TESTS)
