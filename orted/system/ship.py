@@ -49,11 +49,11 @@ def _folder_for(launch: Launch, node: str) -> str:
     """The first of a series of names that is free, or that an earlier attempt has made.
 
     They come from the universe's secret, so nobody else can tell the next. That admits to PMIx, so
-    they must not give it away. Hosts use the same names, so that one line says where results are,
-    unless the job may restart: nodes that share a TMPDIR must then each find their own again.
+    they must not give it away. Each node has its own names: nodes may share a TMPDIR, and one that
+    is clearing up must not meet the files of one that starts late.
     """
     secret = launch.name.rpartition("-")[0]  # The rest differs between attempts.
-    owner = secret, launch.job, node if launch.spec.max_restarts else ""
+    owner = secret, launch.job, node
     turns = itertools.count()
     while True:
         digest = hashlib.blake2s(ascii((owner, next(turns))).encode(), digest_size=8).hexdigest()

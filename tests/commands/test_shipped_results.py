@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 
 from support.programs import shell
+from support.universes import pretend, resident
 
 ELSEWHERE = "--wdir", "/no/such/folder", "--ship", "in.dat"
 
@@ -36,6 +38,19 @@ def test_results_are_kept_and_their_place_is_named(pyrun, status):
     assert kept(result) == [("out/a", "input\n"), ("out/b", "input\n")]
     notes = json.loads((pyrun.cwd / "report.json").read_text())["notes"]
     assert sorted(note["hosts"] for note in notes) == [["a"], ["b"]]
+
+
+def test_a_node_that_starts_late_does_not_get_the_folder_of_one_that_has_ended(pyrun):
+    with resident(pyrun, pretend("a:1,b:1")) as universe:
+        late = universe.nodes()["b"]["pid"]
+        os.kill(late, signal.SIGSTOP)
+        try:
+            job = universe.pyrun.start(ELSEWHERE, "-n", 2, "pwd")
+            job.until_output("pyrun-ship.*\n")
+            job.until(lambda: not os.path.exists(job.stdout.strip()))
+        finally:
+            os.kill(late, signal.SIGCONT)
+        assert len(set(job.finished().expect(0).lines)) == 2
 
 
 def test_a_shipped_file_that_a_rank_has_changed_is_a_result(pyrun):
