@@ -5,18 +5,21 @@ ifdef PYTHON
 VENV := .venv-$(shell $(PYTHON) -c 'import platform, sys, zlib; \
 	print(f"{platform.python_version()}-{zlib.crc32(sys.base_prefix.encode()):08x}")')
 else
-PYTHON := python3
+# pyhwloc, which many tests need, has no wheel for 3.11. This is asked only to make .venv.
+PYTHON = $(shell for each in python3 python3.14 python3.13 python3.12; do \
+	$$each -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
+	&& echo $$each && exit; done; echo python3)
 VENV := .venv
 endif
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
-SOURCE := $(shell find api launcher mappers orted protocol -type f -not -name '*.pyc')
+SOURCE := $(shell find api launcher mappers orted protocol docs/man -type f -not -name '*.pyc')
 
 # Most tests wait rather than compute, so there are more workers than cores.
-WORKERS ?= 5
+WORKERS ?= 6
 TESTS ?= -m 'not slow'
 
-.PHONY: run test mpi lint view format wheel bench acceptance clean
+.PHONY: run test mpi lint view format docs wheel bench acceptance clean
 
 run: $(VENV)/.installed
 	$(BIN)/pyrun -np 4 examples/hello.py
@@ -41,6 +44,11 @@ view:
 format: $(VENV)/.installed-tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m pyrun.launcher.options.help > docs/options.md
+	$(BIN)/python -m pyrun.launcher.pyorted.reference > docs/pyorted.md
+	$(BIN)/python -m pyrun.launcher.pyorted.man_pages docs/man
 
 wheel: dist/.built
 
@@ -79,6 +87,6 @@ dist/.built: pyproject.toml $(SOURCE) | $(BIN)/python
 # pip byte-compiles what it installs. The second install replaces a wheel of the same version.
 $(VENV)/bench/.installed: dist/.built
 	test -d $(@D) || $(BIN)/python -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) dist/*.whl
+	$(@D)/bin/python $(INSTALL) dist/*.whl matplotlib
 	$(@D)/bin/python $(INSTALL) --force-reinstall --no-deps dist/*.whl
 	@touch $@

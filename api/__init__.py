@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from pyrun.launching.results import RankResult as RankResult
     from pyrun.launching.results import Result as Result
     from pyrun.launching.submission import Job as Job
+    from pyrun.launching.sweeping import CaseResult as CaseResult
+    from pyrun.launching.sweeping import sweep as sweep
     from pyrun.protocol.errors import AccessError as AccessError
     from pyrun.protocol.errors import AlreadyExistsError as AlreadyExistsError
     from pyrun.protocol.errors import DisconnectedError as DisconnectedError
@@ -55,6 +57,7 @@ _EXPORTS = {
     "rank.registry": ("Dump", "Registry"),
     "launching.results": ("JobError", "RankResult", "Result"),
     "launching.submission": ("Job",),
+    "launching.sweeping": ("CaseResult", "sweep"),
     "rank.subscription": ("Event", "Firing", "Subscription"),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

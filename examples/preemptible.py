@@ -1,6 +1,6 @@
 """Training that survives the end of a Slurm job: on SIGUSR1 it saves and exits.
 
-docs/signals.md has its sbatch script. Its arguments are the number of steps, and the seconds that a
+docs/batch.md has its sbatch script. Its arguments are the number of steps, and the seconds that a
 save takes.
 """
 

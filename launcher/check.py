@@ -1,14 +1,13 @@
 """--check: ask the hosts whether they could run a job, and show what they say."""
 
-import os
 from typing import cast
 
 from pyrun.client.heads import ask
 from pyrun.launcher.display.check_verdicts import verdicts
-from pyrun.launcher.display.messages import STDERR, STDOUT, say, write_stream, write_text
+from pyrun.launcher.display.messages import STDOUT, write_stream
 from pyrun.launcher.display.page import Page
+from pyrun.launcher.display.startup import await_ready
 from pyrun.launcher.invocation import Invocation
-from pyrun.protocol import client
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.check import Check, Finding, Findings
 from pyrun.protocol.errors import REFUSED
@@ -22,7 +21,7 @@ _MOST_ALIKE = 6  # Rows for one topic and verdict.
 def check(invocation: Invocation, head: Channel) -> int:
     """Returns the exit status."""
     if not invocation.universe:
-        _until_ready(head)
+        await_ready(head, invocation.display.verbose)
     found = cast(Findings, ask(head, Check(invocation.spec)))
     rows = verdicts(found)
     if invocation.display.json:
@@ -30,20 +29,6 @@ def check(invocation: Invocation, head: Channel) -> int:
     else:
         _show(rows)
     return REFUSED if any(row.verdict == "failed" for row in rows) else 0
-
-
-def _until_ready(head: Channel) -> None:
-    erase = ""
-    while not isinstance(message := head.receive(), client.Ready):
-        if isinstance(message, client.Starting) and os.isatty(STDERR):
-            write_text(f"\rpyrun: starting daemons: {message.up} of {message.total} are up")
-            erase = "\r\x1b[K"
-        elif isinstance(message, client.Step):
-            write_text(erase)
-            say(message.text)
-    write_text(erase)
-    if message.refusal:
-        raise message.refusal.error()
 
 
 def _print_json(rows: list[Finding]) -> None:

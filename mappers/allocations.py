@@ -22,6 +22,10 @@ class AllocationSource:
         """The hosts in order, with their slots. Those of a repeated host add up."""
         raise NotImplementedError
 
+    def cpus(self, environ: Environ, slots: Mapping[str, int], /) -> Mapping[str, int]:
+        """How many CPUs each host was granted. One that is left out has an unknown number."""
+        return slots
+
 
 class Slurm(AllocationSource):
     """Slurm: salloc, sbatch, a job step, or a heterogeneous job."""
@@ -38,6 +42,11 @@ class Slurm(AllocationSource):
 
         return slurm_hosts(environ)
 
+    def cpus(self, environ: Environ, slots: Mapping[str, int], /) -> Mapping[str, int]:
+        from pyrun.mappers.schedulers import slurm_cpus
+
+        return slurm_cpus(environ, slots)
+
 
 class Pbs(AllocationSource):
     """PBS and Torque."""
@@ -51,6 +60,9 @@ class Pbs(AllocationSource):
         from pyrun.mappers.schedulers import hosts_a_line_each
 
         return hosts_a_line_each(environ, "PBS_NODEFILE")
+
+    def cpus(self, environ: Environ, slots: Mapping[str, int], /) -> Mapping[str, int]:
+        return {}  # The file has a line for each of mpiprocs, whatever ncpus is.
 
 
 class Lsf(AllocationSource):

@@ -1,5 +1,7 @@
 """The mappers that pyrun comes with."""
 
+from itertools import groupby
+
 from pyrun.mappers.dealing import Pace, deal, fill
 from pyrun.mappers.hosts import brief
 from pyrun.mappers.mapper import AppRequest, Counts, Mapper, RankOrder
@@ -62,6 +64,8 @@ class PerResource(Mapper):
     def place(self, app: AppRequest) -> Counts:
         patterns = [self._pattern(app, room) for room in app.rooms]
         if app.count > sum(patterns):
+            patterns = [self._pattern(app, room, within_quota=False) for room in app.rooms]
+        if app.count > sum(patterns):
             raise self._too_few_objects(app, sum(patterns))
         counts, left, checked = [], app.count, set()
         for room, pattern in zip(app.rooms, patterns, strict=True):
@@ -71,24 +75,28 @@ class PerResource(Mapper):
             wanted = min(pattern, left, room.idle_limit)
             # Other jobs must not change the pattern: a node that is too busy for it is left out.
             busy = room.node.offer.used_slots and room.limit < wanted
-            if app.placement.wants_gpus and not app.placement.gpus_per_rank:
+            if app.placement.takes_all_gpus:
                 busy = busy or len(room.node.free_gpus) < room.node.gpus
             counts.append(0 if busy else min(wanted, room.limit))
             left -= counts[-1]
         return Counts(counts)
 
-    def _pattern(self, app: AppRequest, room: Room) -> int:
+    def _pattern(self, app: AppRequest, room: Room, within_quota: bool = True) -> int:
         policy, node = app.rules.policy, room.node
         if policy.per_object:
             return min(MAX_RANKS + 1, policy.per_object * _objects(room))
+        if app.placement.gpus_per_node and policy.per_device != "cpu":
+            return app.placement.gpus_per_node
         if policy.per_device == "gpu" and not node.gpus:
             raise MappingError(
                 f"One rank for each GPU was asked for, but {room.name} shows none."
-                f"{narrowed([room])}",
-                "Give --nproc-per-node a number, or check CUDA_VISIBLE_DEVICES.",
+                f"{narrowed([room], app.placement)}",
+                "Give --nproc-per-node a number, or check CUDA_VISIBLE_DEVICES and its kin.",
             )
         if policy.per_device == "cpu" or not node.gpus:
-            return max(1, node.cpus // app.rules.width)
+            return max(1, (node.usable_cpus if within_quota else node.cpus) // app.rules.width)
+        if app.placement.takes_all_gpus and any(node.devices[i].alone for i in node.allowed_gpus):
+            return 1
         return max(1, node.gpus // (app.placement.gpus_per_rank or 1))
 
     def _check_cpus(self, app: AppRequest, room: Room, per_object: int) -> None:
@@ -115,6 +123,50 @@ class PerResource(Mapper):
             f"of {brief(room.name for room in app.rooms)} makes {holds:,}.",
             remedy,
         )
+
+
+class Dealt(Mapper):
+    """Round the hosts, each taking its count or -ppn, and round again: as Hydra and PALS do."""
+
+    def bid(self, policy: Policy, /) -> int | str:
+        return PRIORITY + 1 if policy.deals else "it needs --defaults hydra or pals"
+
+    def natural_count(self, app: AppRequest) -> int:
+        return sum(turn for _, turn in self._round(app))
+
+    def place(self, app: AppRequest) -> Counts | RankOrder:
+        turns, apps = self._round(app), app.placement.apps
+        free = [room.limit for room in app.rooms]
+        if app.rules.policy.per_object:
+            # Other jobs must not change the pattern: a node that is too busy for it is left out.
+            wanted = min(app.count, app.rules.policy.per_object)
+            busy = (room.node.offer.used_slots and room.limit < wanted for room in app.rooms)
+            free = [0 if is_busy else each for is_busy, each in zip(busy, free, strict=True)]
+        # Programs on the same hosts go on where the one before stopped.
+        goes_on = apps[app.index].hosts in (None, apps[app.index - 1].hosts)
+        skip = app.first_rank % (sum(turn for _, turn in turns) or 1) if goes_on else 0
+        if not skip and apps[app.index].sequence is None:
+            counts = fill(app.count, [min(turn, free[index]) for index, turn in turns])
+            if sum(counts) == app.count:
+                return Counts(counts)
+        order: list[int] = []
+        while turns and len(order) < app.count:
+            for index, turn in turns:
+                passed = min(skip, turn)
+                taken = min(turn - passed, free[index], app.count - len(order))
+                skip, free[index] = skip - passed, free[index] - taken
+                order += [index] * taken
+            turns = [(index, turn) for index, turn in turns if turn and free[index]]
+        return RankOrder(order)
+
+    def _round(self, app: AppRequest) -> list[tuple[int, int]]:
+        """Each turn's room, and how many ranks it takes."""
+        per_node = app.rules.policy.per_object
+        if (sequence := app.placement.apps[app.index].sequence) is None:
+            return [(index, per_node or room.idle_slots) for index, room in enumerate(app.rooms)]
+        indexes = {room.name: index for index, room in enumerate(app.rooms)}
+        runs = groupby(name for name in expand(sequence) if name in indexes)
+        return [(indexes[name], per_node or len(list(run))) for name, run in runs]
 
 
 class CpuList(Mapper):

@@ -124,7 +124,7 @@ class Framework(Generic[C]):
         except Exception as error:
             raise UsageError(
                 f"The {self.kind} {name} failed to load: {type(error).__name__}: {error}.",
-                f"Mend or uninstall the package {plug_ins[name].dist.name}.",
+                f"Fix or uninstall the package {plug_ins[name].dist.name}.",
             ) from error
         return component
 

@@ -8,6 +8,7 @@ from pyrun.mappers import ranking
 from pyrun.mappers.gpus import assign_gpus
 from pyrun.mappers.hardware import Hardware, masks_of
 from pyrun.mappers.mapper import MAPPERS, AppRequest, Counts, Mapper, RankOrder
+from pyrun.mappers.pinning import pin
 from pyrun.mappers.refusals import does_not_fit
 from pyrun.mappers.rules import Rules, resolve
 from pyrun.mappers.slots import Node, Room, rooms_by_app
@@ -38,7 +39,7 @@ def _likely_nodes(placement: Placement, offers: Sequence[NodeOffer]) -> list[Nod
         return []
     chooses_hosts = app.hosts or placement.granted or placement.nnodes or policy.mapper
     spreads = policy.span or policy.per_object or policy.map_by not in (None, "slot", *LEVELS)
-    if chooses_hosts or spreads or policy.oversubscribe:
+    if chooses_hosts or spreads or policy.oversubscribe or policy.deals:
         return []
     open_ = (offer for offer in offers if offer.slots is None or offer.used_slots < offer.slots)
     first_few = list(islice(open_, app.count))
@@ -103,9 +104,10 @@ def _natural_count(mapper: Mapper, app: AppRequest) -> int:
     if count is not None:
         return max(1, count)
     placement, rooms = app.placement, app.rooms
-    count = sum(room.idle_slots for room in rooms)
+    count = sum(room.idle_slots for room in rooms if room.node.gpus >= placement.gpus_per_node)
     if app.rules.width > 1:
-        cpus = (room.node.hardware.cpu_count for room in rooms if room.node.hardware)
+        nodes = (room.node for room in rooms)
+        cpus = (min(node.hardware.cpu_count, node.usable_cpus) for node in nodes if node.hardware)
         count = min(count, sum(each // app.rules.width for each in cpus))
     if placement.gpus_per_rank:
         each_has = (min(r.idle_limit, r.node.gpus // placement.gpus_per_rank) for r in rooms)
@@ -206,9 +208,13 @@ def _outcomes(
         gpus = None
         if placement.wants_gpus:
             gpus = id(node.offer.topology), tuple(node.allowed_gpus), node.offer.used_gpus
-        kind = node if pinned else (node.hardware, node.history, gpus)
+        pinning = node.pinning and (node.pinning, id(node.topology), node.offer.used_cpus)
+        kind = node if pinned else (node.hardware, node.history, gpus, pinning)
         if kind not in known:
             bindings, turns = _bind_and_rank(node, rules, pinned.get(node))
+            if node.pinning:
+                masks, name = masks_of(_topology_of(node)), node.offer.name
+                bindings = pin(node.pinning, masks, sum(node.history), name, node.offer.used_cpus)
             known[kind] = _layout(node, bindings, placement), turns
         outcomes.append(known[kind])
     return outcomes
@@ -235,10 +241,11 @@ def _bind_and_rank(
 
 def _layout(node: Node, bindings: list[int], placement: Placement) -> Layout:
     count, gpus_per_rank = sum(node.history), placement.gpus_per_rank
-    # With a rank for each GPU, all ranks see them all, and each picks its own.
-    shared = fold_numbers(node.allowed_gpus) if placement.wants_gpus and not gpus_per_rank else ""
+    booked = node.free_gpus[: placement.gpus_per_node]
+    shared = fold_numbers(node.allowed_gpus if placement.takes_all_gpus else booked)
+    shown = (shared,) * count if booked else ()
     if not (bindings or gpus_per_rank):
-        return Layout(count, shared_gpus=shared)
+        return Layout(count, gpus=shown, shared_gpus=shared)
     masks = node.hardware.masks if node.hardware else masks_of(_topology_of(node))
     cpus = {binding: masks.cpus(binding) for binding in set(bindings)}
     texts = {binding: fold_numbers(each) for binding, each in cpus.items()}
@@ -250,7 +257,7 @@ def _layout(node: Node, bindings: list[int], placement: Placement) -> Layout:
     return Layout(
         count,
         tuple(map(texts.__getitem__, bindings)),
-        tuple(map(fold_numbers, gpus)),
+        shown or tuple(map(fold_numbers, gpus)),
         taken,
         shared,
     )

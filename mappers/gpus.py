@@ -6,8 +6,8 @@ jobs. A caller's own list only chooses among them, and gives their order.
 
 from collections.abc import Sequence
 
+from pyrun.mappers.gpu_lists import find_gpu, listed_gpus, usable_entries
 from pyrun.mappers.hardware import Masks
-from pyrun.mappers.machine import find_gpu, listed_gpus
 from pyrun.protocol.placement import NodeOffer, Placement
 from pyrun.protocol.topology import Gpu, Topology
 
@@ -27,7 +27,10 @@ def node_gpus(described: Topology | None, reported: Topology | None) -> tuple[Gp
 
 def allowed_gpus(placement: Placement, offer: NodeOffer, gpus: Sequence[Gpu]) -> list[int]:
     """The indexes of those that the caller listed, in its order; without a list, of all."""
-    every, lists = list(range(len(gpus))), placement.gpu_lists
+    every, lists = [i for i, gpu in enumerate(gpus) if not gpu.integrated], placement.gpu_lists
+    # A CPU's graphics serves where it is alone, and a job has to have a GPU.
+    if not (every or (placement.takes_all_gpus and placement.policy.per_device == "auto")):
+        every = list(range(len(gpus)))
     if lists is None:
         return every
     own_grant = lists.elsewhere is not None and offer.hostname != lists.host
@@ -38,6 +41,8 @@ def allowed_gpus(placement: Placement, offer: NodeOffer, gpus: Sequence[Gpu]) ->
     if len(offer.gpu_aliases) == len(gpus):
         pairs = zip(gpus, offer.gpu_aliases, strict=True)
         gpus = [gpu.replace(aliases=aliases or gpu.aliases) for gpu, aliases in pairs]
+    if not (offer.topology and offer.topology.gpus_listed):
+        names = usable_entries(names, gpus)
     found = dict.fromkeys(find_gpu(gpus, name) for name in names)
     allowed = [index for index in found if index is not None]
     # The caller chose among its own node's GPUs, and this one was granted others.

@@ -55,7 +55,7 @@ class Masks:
 
     def untouched(self, level: str, used: int) -> int:
         """All the objects of a level that have no thread in `used`."""
-        return _union(each for each in self.levels[level] if not each & used)
+        return union(each for each in self.levels[level] if not each & used)
 
 
 masks_of = lru_cache(maxsize=64)(Masks)
@@ -67,7 +67,7 @@ def _positions(mask: int) -> Iterator[int]:
         mask &= mask - 1
 
 
-def _union(masks: Iterable[int]) -> int:
+def union(masks: Iterable[int]) -> int:
     union = 0
     for mask in masks:
         union |= mask
@@ -121,7 +121,7 @@ class Hardware:
     def _count_rounds(self, history: History) -> tuple[int, ...] | None:
         policy = self.rules.policy
         if self.rules.map_by == "pe-list":
-            if self._used & _union(self._listed()):
+            if self._used & union(self._listed()):
                 return ()
             return None if policy.overload else (len(policy.cpu_list) - sum(history),)
         if not self._limited or self.rules.bind == "listed":
@@ -139,7 +139,7 @@ class Hardware:
     def _place_on_list(self, history: History) -> list[list[Placed]]:
         cpus = self._listed()
         if not self.rules.policy.ordered:
-            cpus = [_union(cpus)]
+            cpus = [union(cpus)]
             if self.masks.count("package", cpus[0]) > 1:
                 raise MappingError(
                     f"The CPU list {fold_numbers(self.rules.policy.cpu_list)} reaches into "
@@ -154,7 +154,7 @@ class Hardware:
         masks: list[int] = []
         taken = 0
         for entry in entries:
-            mask = _union(
+            mask = union(
                 cpu
                 for package, text in entry.cpus
                 for cpu in self._logical(

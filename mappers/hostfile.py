@@ -1,6 +1,6 @@
 """One grammar for the host files of Open MPI, Hydra, PBS and the rest, and for -H.
 
-    [USER@]NAME[:N] [slots=N] [max_slots=M] [user=USER] [port=P]
+    [USER@]NAME[:N] [slots=N] [max_slots=M] [user=USER] [port=P] [binding=HOW]
 
 NAME may hold ranges, or be an IPv6 address, which takes brackets if a count follows.
 """
@@ -19,19 +19,24 @@ _KEYWORDS = {
     **dict.fromkeys(("max_slots", "max-slots"), "max_slots"),
     **dict.fromkeys(("user", "username"), "user"),
     "port": "port",
-    # Hydra's, which say nothing about where ranks go.
     "binding": "binding",
-    "ifhn": "ifhn",
+    "ifhn": "ifhn",  # Old MPICH files have it. Daemons find their interfaces by themselves.
 }
 _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
 _FORM = "Write a host on each line, like `node1 slots=4` or `node1:4`."
 
 
 class Listed(Record):
-    """The hosts of a list, and the name in each of its entries, repeats included."""
+    """The hosts of a list, and the name and count in each of its entries, repeats included."""
 
     hosts: list[Host]
     entries: list[str]
+    counts: list[int] = []
+
+    @classmethod
+    def of(cls, mentions: list[Host]) -> "Listed":
+        counts = [1 if host.slots is None else host.slots for host in mentions]
+        return cls(merge_hosts(mentions), [host.name for host in mentions], counts)
 
 
 def read_hostfile(path: str, kind: str = "host file") -> Listed:
@@ -63,15 +68,15 @@ def parse_hostfile(text: str, name: str) -> Listed:
         mentions += hosts
     if not mentions:
         raise UsageError(f"{name} names no host.", _FORM)
-    hosts = merge_hosts(mentions)
-    for host in hosts:
+    listed = Listed.of(mentions)
+    for host in listed.hosts:
         if host.max_slots is not None and (host.slots or 0) > host.max_slots:
             raise UsageError(
                 f"{name}, line {first_lines[host.name]}: {host.name} has {host.slots} slots, "
                 f"which is more than its max_slots={host.max_slots}.",
                 "Raise max_slots, or leave it out.",
             )
-    return Listed(hosts, [host.name for host in mentions])
+    return listed
 
 
 def parse_host_option(given: str | Sequence[str]) -> Listed:
@@ -91,7 +96,7 @@ def parse_host_option(given: str | Sequence[str]) -> Listed:
         mentions += [Host(name, slots, user, None, None, bare) for name in names]
     if not mentions:
         raise UsageError("-H names no host.", "Write hosts like -H node1,node2:4.")
-    return Listed(merge_hosts(mentions), [host.name for host in mentions])
+    return Listed.of(mentions)
 
 
 def _parse_line(line: str) -> tuple[list[Host], bool]:
@@ -112,7 +117,12 @@ def _parse_line(line: str) -> tuple[list[Host], bool]:
     max_slots = _slots(settings["max_slots"]) if "max_slots" in settings else None
     port = _port(settings["port"]) if "port" in settings else None
     slots = max_slots if slots is None else slots
-    return [Host(name, slots, user, port, max_slots, None) for name in names], "slots" in settings
+    if binding := settings.get("binding"):
+        from pyrun.mappers.pinning_words import hydra_pinning
+
+        hydra_pinning(binding, None, f"binding={excerpt(binding)}")
+    hosts = [Host(name, slots, user, port, max_slots, None, binding) for name in names]
+    return hosts, "slots" in settings
 
 
 def _parse_keywords(words: list[str]) -> dict[str, str]:
@@ -125,7 +135,7 @@ def _parse_keywords(words: list[str]) -> dict[str, str]:
         if key is None:
             raise UsageError(
                 f"The keyword {excerpt(typed)} is not known.",
-                "Use slots, max_slots, user or port.",
+                "Use slots, max_slots, user, port or binding.",
             )
         if key in settings:
             raise UsageError(f"{key} is given twice.", "Keep one of them.")

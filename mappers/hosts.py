@@ -24,6 +24,7 @@ def _add(first: Host, second: Host) -> Host:
         first.port or second.port,
         first.max_slots if second.max_slots is None else second.max_slots,
         None if stated else total,
+        first.binding or second.binding,
     )
 
 

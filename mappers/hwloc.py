@@ -7,11 +7,11 @@ from itertools import islice
 from math import prod
 from typing import Any
 
-from pyrun.mappers.sysfs import identify, is_compute_gpu, is_ours
+from pyrun.mappers.gpu_devices import Card, gpus_of
 from pyrun.mappers.textfile import read_text
 from pyrun.protocol.errors import LimitError, UsageError
-from pyrun.protocol.hostlist import excerpt
-from pyrun.protocol.topology import Gpu, Objects, Topology
+from pyrun.protocol.hostlist import excerpt, natural
+from pyrun.protocol.topology import Objects, Topology
 
 # Importing pyhwloc points this at its own plug-ins. We need none of them, and the ranks' MPI,
 # which has another hwloc, must not inherit it.
@@ -27,6 +27,7 @@ finally:
         os.environ[_PLUGINS] = _inherited
 
 MAX_THREADS = 8192  # Linux's own limit.
+_MOST_TILES = 16
 
 _TYPES = {
     "package": ObjType.PACKAGE,
@@ -37,7 +38,6 @@ _TYPES = {
     "core": ObjType.CORE,
     "hwthread": ObjType.PU,
 }
-_COMPUTE_DEVICES = ("cuda", "nvml", "rsmi")
 
 
 def read_machine(allowed: Collection[int]) -> Topology:
@@ -103,12 +103,9 @@ def _convert(machine: Any, allowed: Collection[int] | None) -> Topology:
     levels["core"] = levels["core"] or levels["hwthread"]
     if not levels["hwthread"]:
         raise ValueError("a topology without CPUs")
-    devices = _gpus(machine, of_this_machine=allowed is not None)
-    gpus = []
-    for index, (address, device) in enumerate(devices):
-        gpu = Gpu(str(index), cpus_of(_attached_to(device)), aliases=_uuids(device))
-        gpus.append(identify(gpu, device.attr.vendor_id, None if allowed is None else address))
-    return Topology(gpus=tuple(gpus), gpus_listed=False, **levels)
+    cards = (_card(each, cpus_of(_attached_to(each))) for each in machine.iter_pci_devices())
+    gpus = gpus_of(cards, None if allowed is None else "")
+    return Topology(gpus=gpus, gpus_listed=False, **levels)
 
 
 def _with_own_cpus(numa: Objects) -> Objects:
@@ -121,18 +118,12 @@ def _with_own_cpus(numa: Objects) -> Objects:
     return tuple(cpus for cpus in dict.fromkeys(numa) if cpus in own)
 
 
-def _gpus(machine: Any, of_this_machine: bool) -> list[tuple[str, Any]]:
-    """In the order of their PCI addresses, as nvidia-smi and rocm-smi number them."""
-    found = {}
-    for device in machine.iter_pci_devices():
-        pci = device.attr
-        address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.dev:02x}.{pci.func:x}"
-        children = (child.name or "" for child in device.iter_io_children())
-        named = any(name.startswith(_COMPUTE_DEVICES) for name in children)
-        is_gpu = named or is_compute_gpu(pci.vendor_id, pci.class_id)
-        if is_gpu and (not of_this_machine or is_ours(pci.vendor_id, address)):
-            found[address] = device
-    return sorted(found.items())
+def _card(device: Any, near: tuple[int, ...]) -> Card:
+    pci = device.attr
+    address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.dev:02x}.{pci.func:x}"
+    counts = (child.info.get("LevelZeroSubdevices", "") for child in device.iter_io_children())
+    tiles = min(max((natural(count) or 0 for count in counts), default=0), _MOST_TILES)
+    return Card(address, pci.vendor_id, pci.device_id, pci.class_id, near, _uuids(device), tiles)
 
 
 def _uuids(device: Any) -> tuple[str, ...]:

@@ -56,6 +56,7 @@ MAPPERS: Framework[Mapper] = Framework(
     "--mapper",
     {
         "round-robin": "pyrun.mappers.built_in:RoundRobin",
+        "hydra": "pyrun.mappers.built_in:Dealt",
         "ppr": "pyrun.mappers.built_in:PerResource",
         "cpu-list": "pyrun.mappers.built_in:CpuList",
         "seq": "pyrun.mappers.built_in:Sequential",

@@ -4,7 +4,8 @@ Most jobs name no host and no policy. They are mapped here, in microseconds; the
 the rest are imported when a job needs them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby
 
 from pyrun.protocol.errors import MappingError
 from pyrun.protocol.hostlist import expand, fold
@@ -54,7 +55,7 @@ def needs_topology(placement: Placement) -> bool:
         return True
     if placement.topology:
         return False
-    if placement.drawn:
+    if placement.drawn or placement.pins:
         return True
     if policy in _PLAIN_POLICIES:
         return False
@@ -78,17 +79,17 @@ def map_job(placement: Placement, nodes: Sequence[NodeOffer]) -> JobMap:
 def _map_plain_job(placement: Placement, nodes: Sequence[NodeOffer]) -> JobMap | None:
     """What `build_map` gives for one unbound app that fits, looking only at the nodes it gets."""
     app, *others = placement.apps
-    special = placement.granted or placement.nnodes or placement.gpus_per_rank or placement.topology
+    special = placement.granted or placement.nnodes or placement.wants_gpus or placement.topology
     if others or special or app.hosts or placement.policy not in _PLAIN_POLICIES:
         return None
-    size = app.count or sum(node.cores if node.slots is None else node.slots for node in nodes)
+    size = app.count or sum(node.capacity for node in nodes)
     if not 0 < size <= MAX_RANKS:
         return None
     if len(nodes) == 1 and nodes[0].slots is None:
         return _blocks({nodes[0].name: size})
     counts, left = {}, size
     for node in nodes:
-        free = (node.cores if node.slots is None else node.slots) - node.used_slots
+        free = node.capacity - node.used_slots
         if free > 0:
             counts[node.name] = min(free, left)
             left -= free
@@ -107,6 +108,28 @@ def _blocks(counts: dict[str, int]) -> JobMap:
     layouts = {count: number for number, count in enumerate(dict.fromkeys(legs[2::3]))}
     runs = [n for at in range(0, len(legs), 3) for n in (layouts[legs[at + 2]], legs[at + 1])]
     return JobMap(fold(counts), [sum(counts.values())], [(1, legs)], [*map(Layout, layouts)], runs)
+
+
+def joined_map(layouts: Mapping[str, Layout]) -> JobMap:
+    """For nodes that have each placed their own ranks. They are numbered node by node."""
+    plain = _blocks({name: layout.count for name, layout in layouts.items()})
+    numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts.values()))}
+    alike = groupby(numbers[layout] for layout in layouts.values())
+    runs = [each for number, same in alike for each in (number, len(list(same)))]
+    return plain.replace(layouts=list(numbers), layout_runs=runs)
+
+
+def on_hosts(placement: Placement, names: Sequence[str]) -> Placement:
+    """The same request on just these of its hosts, in this order."""
+    order = {name: index for index, name in enumerate(names)}
+    left = without_hosts(placement, {*host_names(placement)} - order.keys())
+
+    def in_order(hosts: HostList | None) -> HostList | None:
+        by_number = sorted(hosts.unfold(), key=lambda host: order[host.name]) if hosts else []
+        return hosts and HostList.of(by_number, hosts.origin)
+
+    apps = [app.replace(hosts=in_order(app.hosts)) for app in left.apps]
+    return left.replace(apps=apps, granted=in_order(left.granted))
 
 
 def without_hosts(placement: Placement, lost: Collection[str]) -> Placement:
@@ -142,7 +165,9 @@ def dry_run_nodes(placement: Placement) -> list[NodeOffer]:
     """Offers for a map without daemons: every host is like this machine, or like --topology."""
     import os
 
-    from pyrun.mappers.machine import read_topology, with_listed_gpus
+    from pyrun.mappers.gpu_lists import with_listed_gpus
+    from pyrun.mappers.machine import read_topology
+    from pyrun.mappers.quota import cpu_quota
 
     lists = placement.gpu_lists
     topology = placement.topology or read_topology(environ={})
@@ -150,4 +175,8 @@ def dry_run_nodes(placement: Placement) -> list[NodeOffer]:
     names = [host.name for host in universe_hosts(placement)] or [os.uname().nodename]
     cores, threads = len(topology.core), len(topology.hwthread)
     host = lists.host if lists else ""
-    return [NodeOffer(name, cores, threads, None, topology, 0, (), (), host, ()) for name in names]
+    quota = 0 if placement.topology else cpu_quota()
+    return [
+        NodeOffer(name, cores, threads, None, topology, 0, (), (), host, (), quota)
+        for name in names
+    ]

@@ -1,6 +1,7 @@
 """Hosts have several names: finding the host that one stands for, and renaming a job's hosts."""
 
 import os
+import re
 import socket
 from collections.abc import Callable, Iterable
 
@@ -10,6 +11,8 @@ from pyrun.protocol.hostlist import expand, fold
 from pyrun.protocol.placement import AppPlacement, HostList, Placement
 
 MAX_LOOK_UPS = 32  # For one list of hosts. Each may take the resolver seconds.
+# What sites add to a host's name for its fast network: node01-ib0.
+_NETWORK = re.compile(r"[-_.](ib|ipoib|opa|hsn|roce|eth|ic)\d?(?=\.|$)", re.IGNORECASE)
 
 
 class Directory:
@@ -21,6 +24,7 @@ class Directory:
         for name, host in (*((host, host) for host in self.hosts), *others):
             self._by_stem.setdefault(_stem(name), []).append((name.lower(), host))
         self._looked_up: dict[str, str | None] = {}
+        self._nameless: set[str] = set()
 
     def find(self, name: str, here: str) -> str | None:
         """The one host that has this name, with a domain more or less. `here` is localhost."""
@@ -45,9 +49,20 @@ class Directory:
         """For a client, which can wait for the resolver. A name that no host has is returned."""
         if found := self.find(name, here):
             return found
+        if not is_address(name) and (found := self.find(_NETWORK.sub("", name, 1), here)):
+            return found
         if name not in self._looked_up and len(self._looked_up) < MAX_LOOK_UPS:
-            self._looked_up[name] = self.find_any(self._other_names(name, here), here)
+            others = self._other_names(name, here)
+            if not others and not all(map(is_address, self.hosts)):
+                self._nameless.add(name)
+            stems = [_NETWORK.sub("", each, 1) for each in others]
+            self._looked_up[name] = self.find_any([*others, *stems], here)
         return self._looked_up.get(name) or name
+
+    def is_nameless(self, address: str) -> bool:
+        """Whether `name_for` found nothing to tell this address's host by."""
+        looked_up = address in self._nameless or address not in self._looked_up
+        return looked_up and is_address(address) and address not in self.hosts
 
     def _other_names(self, name: str, here: str) -> list[str]:
         own = is_loopback(name) or name in (here, os.uname().nodename)

@@ -6,6 +6,7 @@ Nothing here is checked or read yet; `request.read_placement` does that.
 from collections.abc import Sequence
 from os import PathLike
 
+from pyrun.protocol.placement import Pinning
 from pyrun.protocol.record import Record
 
 
@@ -32,7 +33,11 @@ class PlacementOptions(Record):
     use_hwthreads: bool = False
     oversubscribe: bool | None = None
     mem_bind: str | None = None  # "local" or "none".
-    defaults: str | None = None  # "pyrun" or "openmpi".
+    defaults: str | None = None  # One of DEFAULTS.
     mapper: str | None = None
     allocation: str | None = None  # The source to use, or "none" to ignore the scheduler.
     topology: str | PathLike[str] | None = None  # An hwloc XML file or synthetic description.
+    gpus_per_node: int | None = None
+    min_nodes: int | None = None  # Fewer than `nnodes` will do, down to this.
+    pinning: Pinning | None = None  # What another launcher's words for a binding come to.
+    fills_hosts: bool = False  # When dealing, a host without a count takes a rank for each core.

@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pyrun.mappers.options import PlacementOptions
+from pyrun.mappers.pinning_words import MAX_LISTED_CPUS, hydra_pinning, is_hydras
 from pyrun.mappers.rules import resolve
 from pyrun.mappers.variables import BINDING_VARIABLES, MAPPING_VARIABLES, OVERSUBSCRIBE_VARIABLE
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.hostlist import excerpt, expand_numbers, natural
-from pyrun.protocol.placement import MAX_RANKS, Policy
+from pyrun.protocol.placement import DEFAULTS, MAX_RANKS, Pinning, Policy
 from pyrun.protocol.topology import LEVELS
 
-MAX_LISTED_CPUS = 1 << 16
-
+_BINDING_FIELDS = {"bind_to", "cpus_per_rank", "cpu_list", "file"}
 _LEVEL_WORDS = (*LEVELS, "socket")
 _MAP_WORDS = ("slot", "node", *_LEVEL_WORDS, "ppr", "seq", "rankfile")
 _MAP_SWITCHES = {
@@ -49,18 +49,23 @@ class _Choices:
 
 def read_policy(options: PlacementOptions, environ: Mapping[str, str]) -> tuple[Policy, str | None]:
     """The policy, and the file that it names (a rank file or a sequence), if it names one."""
-    openmpi = _word(options.defaults or "pyrun", ("pyrun", "openmpi"), "--defaults") == "openmpi"
-    choices = _Choices()
+    defaults = _word(options.defaults or "pyrun", DEFAULTS, "--defaults")
+    options, choices = _with_hydras_binding(options, defaults), _Choices()
     if options.map_by is not None:
         _parse_mapping(options.map_by, f"--map-by {excerpt(options.map_by)}", choices)
     if options.bind_to is not None:
         _parse_binding(options.bind_to, f"--bind-to {excerpt(options.bind_to)}", choices)
     if options.rank_by is not None:
         _parse_ranking(options.rank_by, f"--rank-by {excerpt(options.rank_by)}", choices)
-    _apply_shorthands(options, choices, openmpi)
-    values = _platform_defaults(environ, choices.values) | choices.values
+    _apply_shorthands(options, choices, defaults == "openmpi")
+    if options.pinning:
+        _refuse_second_binding(options.pinning, choices.values)
+        choices.values["pinning"] = options.pinning
+    # Open MPI's variables say nothing to other launchers.
+    theirs = {} if defaults in ("hydra", "pals") else environ
+    values = _platform_defaults(theirs, choices.values) | choices.values
     file = values.pop("file", None)
-    policy = Policy(openmpi_defaults=openmpi, mapper=options.mapper, **values)
+    policy = Policy(defaults=defaults, mapper=options.mapper, **values)
     _check_qualifiers(policy, file)
     resolve(policy)
     if policy.mapper or policy.map_by not in (None, "pe-list", *_MAP_WORDS):
@@ -76,6 +81,29 @@ def read_policy(options: PlacementOptions, environ: Mapping[str, str]) -> tuple[
                 error.remedy,
             ) from None
     return policy, file
+
+
+def _with_hydras_binding(options: PlacementOptions, defaults: str) -> PlacementOptions:
+    """To Hydra, -map-by only orders the CPUs that -bind-to binds to."""
+    binding, mapping = options.bind_to or "none", options.map_by
+    only_hydras = binding.lower().partition(":")[0] in ("user", "rr", "machine")
+    plain = is_hydras(binding) and is_hydras(mapping or "none") and not options.cpus_per_rank
+    if defaults == "hydra" and plain:
+        options = options.replace(map_by=None)
+    elif only_hydras:
+        mapping = None
+    else:
+        return options
+    pinning = hydra_pinning(binding, mapping, f"-bind-to {excerpt(binding)}")
+    return options.replace(bind_to=None, pinning=pinning or options.pinning)
+
+
+def _refuse_second_binding(pinning: Pinning, given: Collection[str]) -> None:
+    if _BINDING_FIELDS & {*given}:
+        raise UsageError(
+            f"{pinning.source} and another option both say which CPUs a rank gets.",
+            "Keep one of them.",
+        )
 
 
 def _apply_shorthands(options: PlacementOptions, choices: _Choices, openmpi: bool) -> None:
@@ -111,7 +139,7 @@ def _platform_defaults(environ: Mapping[str, str], given: Collection[str]) -> di
     if "map_by" in given:
         choices.values = {k: v for k, v in choices.values.items() if k == "oversubscribe"}
     for name in BINDING_VARIABLES:
-        if environ.get(name) and not {"bind_to", "cpus_per_rank", "file", "cpu_list"} & {*given}:
+        if environ.get(name) and not {*_BINDING_FIELDS, "pinning"} & {*given}:
             _parse_binding(environ[name], f"{name}={excerpt(environ[name])}", choices)
             break
     if environ.get(OVERSUBSCRIBE_VARIABLE, "").lower() in ("1", "true", "t", "yes", "y", "enabled"):
@@ -188,11 +216,11 @@ def _parse_per_node(text: str, choices: _Choices) -> None:
             if other == "node"
             else f"Write --map-by ppr:N:{other} in place of both, for N ranks on each {other}.",
         )
-    if text.lower() in ("auto", "cpu", "gpu"):
+    if text.lower() in ("auto", "cpu", "gpu", "xpu"):
         choices.map_by("node", source)
-        choices.set("per_device", text.lower(), source)
+        choices.set("per_device", text.lower().replace("xpu", "gpu"), source)
     else:
-        choices.map_by("node", source, _count(text, source))
+        choices.map_by("node", source, _count(text, "the count of ranks for each node"))
 
 
 def _parse_binding(text: str, source: str, choices: _Choices) -> None:

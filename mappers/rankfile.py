@@ -1,7 +1,7 @@
 """Rank files: `rank R=HOST slot=CPUS`, a line for each rank, in any order."""
 
 from pyrun.mappers.hostfile import check_host_name
-from pyrun.mappers.policies import MAX_LISTED_CPUS
+from pyrun.mappers.pinning_words import MAX_LISTED_CPUS
 from pyrun.mappers.textfile import at_line, numbered_lines, read_text
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.hostlist import excerpt, expand_numbers, natural

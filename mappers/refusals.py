@@ -1,10 +1,14 @@
 """Why an app does not fit: the numbers that clash, and the flag that would help."""
 
+from pyrun.mappers.gpu_lists import flaws
 from pyrun.mappers.hosts import brief
 from pyrun.mappers.mapper import AppRequest
 from pyrun.mappers.slots import Room
 from pyrun.protocol.errors import MappingError
 from pyrun.protocol.phrases import counted
+from pyrun.protocol.placement import Placement
+
+_LIST_THEM = "list the devices in CUDA_VISIBLE_DEVICES: for another host, in its own login."
 
 
 def does_not_fit(app: AppRequest, count: int, rooms: list[Room], placed: int) -> MappingError:
@@ -17,6 +21,15 @@ def does_not_fit(app: AppRequest, count: int, rooms: list[Room], placed: int) ->
     shared = any(room.node.offer.used_slots or any(room.node.history) for room in rooms)
     left = " left" if shared else ""
     fewer = f"Use -n {placed}" if placed and count == app.count else "Ask for fewer ranks"
+    if short := [room for room in rooms if len(room.node.free_gpus) < placement.gpus_per_node]:
+        has = len(short[0].node.free_gpus)
+        return MappingError(
+            f"--gpus-per-node asks for {placement.gpus_per_node}, but {short[0].name} has "
+            f"{counted(has, 'GPU')}{left}.{narrowed(short, app.placement)}",
+            f"Use --gpus-per-node {has}, or other hosts."
+            if has
+            else f"Leave out --gpus-per-node, or {_LIST_THEM}",
+        )
     slots = sum(room.slot_limit for room in rooms)
     if slots < count or all(room.limit == room.slot_limit for room in rooms):
         return _too_few_slots(app, asked, f"{left} on {hosts}", min(slots, count), placed, fewer)
@@ -25,18 +38,22 @@ def does_not_fit(app: AppRequest, count: int, rooms: list[Room], placed: int) ->
         gpus = sum(len(room.node.free_gpus) for room in rooms)
         return MappingError(
             f"{asked} with {counted(per_rank, 'GPU')} each, but there is room for {placed:,}"
-            f"{left} on {hosts}, with {counted(gpus, 'GPU')} in all.{narrowed(rooms)}",
+            f"{left} on {hosts}, with {counted(gpus, 'GPU')} in all."
+            f"{narrowed(rooms, app.placement)}",
             f"{fewer}, lower --gpus-per-rank, or add hosts."
             if gpus
-            else "Leave out --gpus-per-rank, or list the devices in CUDA_VISIBLE_DEVICES.",
+            else f"Leave out --gpus-per-rank, or {_LIST_THEM}",
         )
     return _too_few_cpus(app, asked, rooms, f"{placed:,}{left} on {hosts}", fewer)
 
 
-def narrowed(rooms: list[Room]) -> str:
+def narrowed(rooms: list[Room], placement: Placement) -> str:
     """A further sentence, if the caller's list of GPUs leaves out some of a node's."""
+    lists = placement.gpu_lists.here if placement.gpu_lists else {}
+    if flaw := next(flaws(lists), None):
+        return f" {flaw}"
     for room in rooms:
-        if room.node.gpus < len(room.node.devices):
+        if room.node.gpus < sum(not gpu.integrated for gpu in room.node.devices):
             names = ",".join(gpu.name for gpu in room.node.devices)
             return f" Of the GPUs {names} of {room.name}, your own list has {room.node.gpus}."
     return ""
@@ -47,7 +64,16 @@ def _too_few_slots(
 ) -> MappingError:
     hosts = app.placement.apps[app.index].hosts or app.placement.granted
     source = f" (from {hosts.origin})" if hosts and hosts.origin else ""
-    if app.rules.policy.oversubscribe:
+    policy = app.rules.policy
+    per_node = policy.per_object or policy.per_device
+    judged_by_cpus = policy.deals or (per_node and policy.defaults != "openmpi")
+    if "allocation" in source and judged_by_cpus and not policy.oversubscribe:
+        return MappingError(
+            f"{asked}, but there is room for {placed:,}{where}{source}, at a CPU for each rank.",
+            "Ask the scheduler for more CPUs (with Slurm, --cpus-per-task), or pass "
+            "--oversubscribe to let ranks share them.",
+        )
+    if policy.oversubscribe or (policy.deals and policy.oversubscribe is None):
         return MappingError(
             f"{asked}, but max_slots allows {placed:,}{where}{source}.",
             f"{fewer}, add hosts, or raise max_slots.",
@@ -56,9 +82,13 @@ def _too_few_slots(
         problem = f"the pattern gets only {placed:,} into the slots"
     else:
         problem = f"there {'is' if slots == 1 else 'are'} {counted(slots, 'slot')}"
-    return MappingError(
-        f"{asked}, but {problem}{where}{source}.", f"{fewer}, add hosts, or pass --oversubscribe."
-    )
+    remedy = f"{fewer}, add hosts, or pass --oversubscribe."
+    if "allocation" in source and not per_node:
+        remedy = (
+            "A slot is a task that the scheduler granted. Ask it for more, or say how many ranks "
+            f"each node gets with -N, or pass --oversubscribe. {fewer} for a smaller job."
+        )
+    return MappingError(f"{asked}, but {problem}{where}{source}.", remedy)
 
 
 def _too_few_cpus(

@@ -41,7 +41,11 @@ def read_placement(
         mem_bind=_binds_memory(options.mem_bind),
         gpus_per_rank=options.gpus_per_rank or 0,
         drawn=drawn,
+        gpus_per_node=options.gpus_per_node or 0,
+        min_nodes=None if options.min_nodes == options.nnodes else options.min_nodes,
     )
+    if options.nnodes and policy.per_object and policy.map_by == "node" and len(apps) == 1:
+        _check_shape(placement, policy.per_object)
     if options.topology is not None:
         from pyrun.mappers.machine import read_topology
 
@@ -54,7 +58,9 @@ def read_placement(
     if named or default or source or file is not None:
         from pyrun.mappers.selection import with_hosts
 
-        return with_hosts(placement, apps, file, source, environ)
+        return with_hosts(placement, apps, file, source, environ, options.fills_hosts)
+    if policy.deals and not (policy.per_object or options.fills_hosts or in_universe):
+        return placement.replace(apps=[AppPlacement(app.np or 1) for app in apps])
     return placement
 
 
@@ -64,14 +70,16 @@ def with_gpu_lists(
     """With the GPUs that the caller chose, in its own variables or in those that apps are given."""
     if not placement.wants_gpus:
         return placement
-    from pyrun.mappers.machine import gpu_lists, is_scheduled, ungranted_gpu_lists
+    from pyrun.mappers.gpu_lists import ZE_HIERARCHY, gpu_lists, is_scheduled, ungranted_gpu_lists
 
     given, *others = map(gpu_lists, by_app)
     if any(other != given for other in others):
         raise UsageError(
             "The programs are given different lists of GPUs, but pyrun is to share out the GPUs.",
-            "Give all programs the same list, or leave out --gpus-per-rank and -N gpu.",
+            "Give all programs the same list, or leave out the options that count GPUs.",
         )
+    if hierarchy := by_app[0].get(ZE_HIERARCHY, environ.get(ZE_HIERARCHY)):
+        given[ZE_HIERARCHY] = hierarchy
     elsewhere = ungranted_gpu_lists(environ) | given if is_scheduled(environ) else None
     lists = GpuLists(os.uname().nodename, gpu_lists(environ) | given, elsewhere)
     return placement.replace(gpu_lists=lists)
@@ -90,7 +98,7 @@ def _default_hostfile(environ: Mapping[str, str]) -> str | None:
     if not os.path.exists(environ[name]):
         raise UsageError(
             f"{name} names the host file {environ[name]!r}, which does not exist.",
-            "Mend or unset the variable, or name hosts with -H.",
+            "Fix or unset the variable, or name hosts with -H.",
         )
     return environ[name]
 
@@ -104,11 +112,23 @@ def _binds_memory(word: str | None) -> bool:
 def _check_counts(options: PlacementOptions, apps: Sequence[AppPlacementOptions]) -> None:
     counts: list[tuple[str, object]] = [("-n", app.np) for app in apps]
     counts += ("--nnodes", options.nnodes), ("--gpus-per-rank", options.gpus_per_rank)
+    counts += ("--nnodes", options.min_nodes), ("--gpus-per-node", options.gpus_per_node)
     for flag, count in counts:
         if count is not None and (type(count) is not int or count < 1):
             raise UsageError(f"{flag} {count!r} is not a count.", "Use a whole number from 1.")
         if isinstance(count, int) and count > MAX_RANKS:
             raise LimitError(f"{flag} {count:,} is past the limit of {MAX_RANKS:,}.", "Use less.")
+    if options.gpus_per_node and options.gpus_per_rank:
+        raise UsageError(
+            "--gpus-per-node shows a rank all the job's GPUs on its node, and --gpus-per-rank only "
+            "its own.",
+            "Keep --gpus-per-node for a program that chooses its device by LOCAL_RANK.",
+        )
+    if (options.min_nodes or 0) > (options.nnodes or 0):
+        raise UsageError(
+            f"--nnodes asks for at least {options.min_nodes} nodes, and at most {options.nnodes}.",
+            "Write the smaller number first.",
+        )
     total = sum(app.np or 0 for app in apps)
     if total > MAX_RANKS:
         raise LimitError(
@@ -116,9 +136,20 @@ def _check_counts(options: PlacementOptions, apps: Sequence[AppPlacementOptions]
         )
 
 
+def _check_shape(placement: Placement, per_node: int) -> None:
+    """Only the last node may be left with fewer ranks than the count for each."""
+    count, nodes = placement.apps[0].count, placement.min_nodes or placement.nnodes or 1
+    if count and count <= (nodes - 1) * per_node:
+        raise UsageError(
+            f"{nodes} nodes with {per_node} on each make {nodes * per_node:,} ranks, but -n asks "
+            f"for {count:,}.",
+            f"Leave out -n; or, for {count:,} in all, leave out one of the other two counts.",
+        )
+
+
 def _check_open_counts(apps: Sequence[AppPlacementOptions], policy: Policy) -> None:
     uncounted = [app for app in apps if app.np is None]
-    if len(uncounted) < 2 or policy.per_object or policy.per_device:
+    if len(uncounted) < 2 or policy.per_object or policy.per_device or policy.deals:
         return
     if policy.map_by == "rankfile" or any(a.hosts is None and not a.hostfile for a in uncounted):
         raise UsageError(

@@ -58,11 +58,12 @@ def _default_mapping(policy: Policy, cpu: str) -> str:
         return policy.bind_to
     # For unbound ranks, mapping by CPU is mapping by slot, which needs no topology.
     counts_objects = policy.span or policy.rank_level or policy.rank_by in ("fill", "span")
-    return cpu if policy.openmpi_defaults or counts_objects or policy.cpus_per_rank else "slot"
+    by_cpu = policy.defaults == "openmpi" or counts_objects or policy.cpus_per_rank
+    return cpu if by_cpu else "slot"
 
 
 def _binding(policy: Policy, home: str | None, cpu: str, small_job: bool) -> str | None:
-    if policy.bind_to == "none":
+    if policy.bind_to == "none" or policy.pinning:
         return None
     if policy.map_by in ("pe-list", "rankfile"):
         return "listed"
@@ -70,7 +71,7 @@ def _binding(policy: Policy, home: str | None, cpu: str, small_job: bool) -> str
         return policy.bind_to
     if policy.cpus_per_rank:
         return cpu
-    if policy.oversubscribe or not (policy.openmpi_defaults or _asks_for_hardware(policy)):
+    if policy.oversubscribe or not (policy.defaults == "openmpi" or _asks_for_hardware(policy)):
         return None
     return home or (cpu if small_job else "numa")
 

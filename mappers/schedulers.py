@@ -13,7 +13,7 @@ from pyrun.protocol.placement import MAX_RANKS, Host
 
 Environ = Mapping[str, str]
 
-_REMEDY = "Mend or unset the variables, or ignore the scheduler with --allocation none."
+_REMEDY = "Fix or unset the variables, or ignore the scheduler with --allocation none."
 _MAX_COMPONENTS = 128  # Slurm's own limit.
 
 
@@ -27,23 +27,38 @@ def slurm_hosts(environ: Environ) -> list[Host]:
             ["SLURM_STEP_NUM_NODES"],
             ["SLURM_STEP_NUM_TASKS"],
         )
-    suffixes = [""]
-    if environ.get("SLURM_HET_SIZE"):
-        components = _number(environ, "SLURM_HET_SIZE")
-        if not 0 < components <= _MAX_COMPONENTS:
-            raise _unreadable(environ, "SLURM_HET_SIZE", "a number of components")
-        suffixes = [f"_HET_GROUP_{index}" for index in range(components)]
     hosts = []
-    for suffix in suffixes:
+    outermost = "PYRUN_RANK" not in environ  # In a rank, two counts describe the rank's own job.
+    for suffix in _components(environ):
         hosts += _slurm_part(
             environ,
             [f"SLURM_JOB_NODELIST{suffix}", f"SLURM_NODELIST{suffix}"],
             [f"SLURM_TASKS_PER_NODE{suffix}", f"SLURM_JOB_CPUS_PER_NODE{suffix}"],
-            [f"SLURM_JOB_NUM_NODES{suffix}", f"SLURM_NNODES{suffix}"],
-            # In a rank of ours, this one describes the job that the rank belongs to.
-            [] if "PYRUN_RANK" in environ else [f"SLURM_NTASKS{suffix}"],
+            [f"SLURM_JOB_NUM_NODES{suffix}", *[f"SLURM_NNODES{suffix}"] * outermost],
+            [f"SLURM_NTASKS{suffix}"] * outermost,
         )
     return hosts
+
+
+def slurm_cpus(environ: Environ, tasks: Mapping[str, int]) -> dict[str, int]:
+    granted: Counter[str] = Counter()
+    for suffix in _components(environ):
+        nodes, cpus = f"SLURM_JOB_NODELIST{suffix}", f"SLURM_JOB_CPUS_PER_NODE{suffix}"
+        if environ.get(nodes) and environ.get(cpus):
+            pairs = zip(_slurm_names(environ, nodes), _slurm_counts(environ, cpus), strict=False)
+            granted.update(dict(pairs))
+    each = natural(environ.get("SLURM_CPUS_PER_TASK", "")) or 1
+    return {name: max(count, granted[name] or count * each) for name, count in tasks.items()}
+
+
+def _components(environ: Environ) -> list[str]:
+    """What ends the variables' names, for each component of the job."""
+    if not environ.get("SLURM_HET_SIZE"):
+        return [""]
+    components = _number(environ, "SLURM_HET_SIZE")
+    if not 0 < components <= _MAX_COMPONENTS:
+        raise _unreadable(environ, "SLURM_HET_SIZE", "a number of components")
+    return [f"_HET_GROUP_{index}" for index in range(components)]
 
 
 def _slurm_part(

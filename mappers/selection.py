@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from pyrun.mappers.allocations import AllocationSource
@@ -11,9 +12,17 @@ from pyrun.mappers.hostfile import Listed, parse_host_option, read_hostfile
 from pyrun.mappers.hosts import brief, merge_hosts
 from pyrun.mappers.options import AppPlacementOptions
 from pyrun.mappers.variables import DEFAULT_SLOTS_VARIABLES, PER_HOST_VARIABLE
-from pyrun.protocol.errors import UsageError
-from pyrun.protocol.hostlist import excerpt, fold, natural
-from pyrun.protocol.placement import AppPlacement, Host, HostList, Placement, RankEntry
+from pyrun.protocol.errors import LimitError, UsageError
+from pyrun.protocol.hostlist import MAX_HOSTS, excerpt, fold, natural
+from pyrun.protocol.placement import (
+    AppPlacement,
+    Host,
+    HostList,
+    Pinning,
+    Placement,
+    Policy,
+    RankEntry,
+)
 
 if TYPE_CHECKING:
     from pyrun.mappers.names import Directory
@@ -26,15 +35,26 @@ def _directory_of(hosts: Iterable[str]) -> "Directory":
 
 
 class _Allocation:
-    def __init__(self, source: AllocationSource, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: AllocationSource, environ: Mapping[str, str], policy: Policy
+    ) -> None:
         self.title = source.title
         self.hosts = {host.name: host for host in merge_hosts(source.read(environ))}
         if not self.hosts:
             raise UsageError(
                 f"There is no host in {self.title}.", "Ignore the scheduler with --allocation none."
             )
+        self._policy = policy
         self._here = environ.get("SLURMD_NODENAME") or os.uname().nodename
         self._directory: Directory | None = None
+        self.tasks = {name: host.slots for name, host in self.hosts.items() if host.slots}
+        per_node = policy.per_object or policy.per_device
+        if policy.deals or (per_node and policy.defaults != "openmpi"):
+            # The usual request for torchrun is one task a node, with all the CPUs for its ranks.
+            cpus = {} if policy.oversubscribe else source.cpus(environ, self.tasks)
+            for name, tasks in self.tasks.items():
+                limits = {"slots": None, "mentions": tasks, "max_slots": cpus.get(name)}
+                self.hosts[name] = self.hosts[name].replace(**limits)
 
     def name_for(self, name: str) -> str:
         """The scheduler's name for a host that it granted; else the same."""
@@ -43,11 +63,17 @@ class _Allocation:
         self._directory = self._directory or _directory_of(self.hosts)
         return self._directory.name_for(name, self._here)
 
-    def select(self, listed: Listed, origin: str, oversubscribe: bool) -> Listed:
+    def select(self, listed: Listed, origin: str) -> Listed:
         listed = _renamed(listed, self.name_for)
-        hosts = _select(listed.hosts, origin, self.hosts, self.title)
-        if not oversubscribe:
-            hosts = [_at_most(host, self.hosts[host.name].slots) for host in hosts]
+        # An address that has no name is taken on trust: it may be on the nodes' other network.
+        like = next(iter(self.hosts.values()))
+        for host in listed.hosts:
+            if self._directory and self._directory.is_nameless(host.name):
+                self.hosts[host.name] = like.replace(name=host.name)
+        remedy = "Choose among these. If yours are other names of them, add --allocation none."
+        hosts = _select(listed.hosts, origin, self.hosts, self.title, remedy)
+        if not self._policy.oversubscribe:
+            hosts = [_at_most(host, self.hosts[host.name]) for host in hosts]
         return listed.replace(hosts=hosts)
 
 
@@ -57,11 +83,16 @@ def with_hosts(
     file: str | None,
     source: AllocationSource | None,
     environ: Mapping[str, str],
+    fills_hosts: bool = False,
 ) -> Placement:
     """The placement with its hosts. `file` is the rank file or sequence that its policy names."""
     policy = placement.policy
-    allocation = _Allocation(source, environ) if source else None
-    lists = [_named(app, allocation, environ, bool(policy.oversubscribe)) for app in apps]
+    allocation = _Allocation(source, environ, policy) if source else None
+    if allocation and (pinning := _task_pinning(policy, allocation.tasks, environ)):
+        placement = placement.replace(policy=policy.replace(pinning=pinning, bind_to=None))
+    if policy.deals and all(app.hosts is None and app.hostfile is None for app in apps[1:]):
+        apps = [apps[0].replace(np=app.np) for app in apps]  # Hydra's hosts are the whole job's.
+    lists = [_named(app, allocation, environ, policy, fills_hosts) for app in apps]
     entries: list[RankEntry] = []
     sequence: list[str] | None = None
     if file is not None:
@@ -75,6 +106,8 @@ def with_hosts(
         if not allocation and not any(lists):
             lists[0] = _supplied_by(names, file)
     sequences = _sequences(apps, lists, sequence) if policy.map_by == "seq" else [None] * len(apps)
+    if policy.deals:
+        sequences = [named and _round(named[0]) for named in lists]
     placed = [
         AppPlacement(app.np, HostList.of(named[0].hosts, named[1]) if named else None, order)
         for app, named, order in zip(apps, lists, sequences, strict=True)
@@ -91,7 +124,8 @@ def _named(
     app: AppPlacementOptions,
     allocation: _Allocation | None,
     environ: Mapping[str, str],
-    oversubscribe: bool,
+    policy: Policy,
+    fills_hosts: bool,
 ) -> _Named:
     listed, origin = None, "-H"
     if app.hosts is not None:
@@ -109,25 +143,74 @@ def _named(
             listed, origin = in_file, path
     if listed is None:
         return None
+    if not allocation:
+        listed = listed.replace(hosts=_with_platform_counts(listed.hosts, environ))
+    own = listed
     if allocation:
-        return allocation.select(listed, origin, oversubscribe), f"{origin} in {allocation.title}"
-    return listed.replace(hosts=_with_platform_counts(listed.hosts, environ)), origin
+        listed, origin = allocation.select(listed, origin), f"{origin} in {allocation.title}"
+        own = _renamed(own, allocation.name_for)
+    if policy.deals:
+        pairs = zip(listed.hosts, own.hosts, strict=True)
+        listed = listed.replace(hosts=[_dealt(host, named, fills_hosts) for host, named in pairs])
+    return listed, origin
+
+
+def _dealt(host: Host, named: Host, fills_hosts: bool) -> Host:
+    """When ranks are dealt, a count is the host's share of each round, and no limit."""
+    turn = named.mentions or 1 if named.slots is None else named.slots
+    if fills_hosts and named.slots is None and turn == 1:
+        return host if host.max_slots or (host.mentions or 1) > 1 else host.replace(mentions=None)
+    return host.replace(slots=None, mentions=turn) if turn else host
+
+
+def _round(listed: Listed) -> str | None:
+    """The host of each rank of a round, if some host has several turns in it."""
+    if sum(1 for _ in groupby(listed.entries)) == len(listed.hosts):
+        return None
+    if sum(listed.counts) > MAX_HOSTS:
+        raise LimitError(
+            f"The counts of hosts that are named repeatedly add up to more than {MAX_HOSTS:,}.",
+            "Name each host once.",
+        )
+    pairs = zip(listed.entries, listed.counts, strict=True)
+    return fold(name for name, count in pairs for _ in range(count))
+
+
+def _task_pinning(
+    policy: Policy, tasks: Mapping[str, int], environ: Mapping[str, str]
+) -> Pinning | None:
+    """Under srun's -c, a rank that is to be bound to cores gets its share of a task's CPUs."""
+    cpus = natural(environ.get("SLURM_CPUS_PER_TASK", "")) or 1
+    plain = policy.map_by in (None, "slot", "node") and not policy.cpus_per_rank
+    if policy.bind_to not in ("core", "hwthread") or not plain or policy.defaults == "openmpi":
+        return None
+    if policy.per_object:
+        cpus = min(cpus, cpus * min(tasks.values(), default=1) // policy.per_object)
+    if cpus < 2 or policy.per_device or policy.oversubscribe or policy.rank_level:
+        return None
+    source = f"--bind-to {policy.bind_to} with SLURM_CPUS_PER_TASK"
+    cores = policy.bind_to == "core"
+    return Pinning("domains", source, "hwthread", cpus, order="compact", cores_if_enough=cores)
 
 
 def _renamed(listed: Listed, name_for: Callable[[str], str]) -> Listed:
     hosts = merge_hosts(host.replace(name=name_for(host.name)) for host in listed.hosts)
-    return Listed(hosts, list(map(name_for, listed.entries)))
+    return Listed(hosts, list(map(name_for, listed.entries)), listed.counts)
 
 
 def _select(
-    wanted: list[Host], origin: str, offered: Mapping[str, Host], offered_by: str
+    wanted: list[Host],
+    origin: str,
+    offered: Mapping[str, Host],
+    offered_by: str,
+    remedy: str = "Choose among these.",
 ) -> list[Host]:
     """The wanted hosts in their own order. One that is named once, bare, gets the offered count."""
     missing = [host.name for host in wanted if host.name not in offered]
     if missing:
         raise UsageError(
             f"{origin} names {brief(missing)}, but {offered_by} has only {brief(offered)}.",
-            "Choose among these.",
+            remedy,
         )
     return [_selected(host, offered[host.name]) for host in wanted]
 
@@ -140,11 +223,12 @@ def _selected(host: Host, offered: Host) -> Host:
         slots, mentions = mentions, None
     max_slots = offered.max_slots if host.max_slots is None else host.max_slots
     user, port = host.user or offered.user, host.port or offered.port
-    return Host(host.name, slots, user, port, max_slots, mentions)
+    return Host(host.name, slots, user, port, max_slots, mentions, host.binding or offered.binding)
 
 
-def _at_most(host: Host, slots: int | None) -> Host:
-    return host if slots is None or (host.slots or 0) <= slots else host.replace(slots=slots)
+def _at_most(host: Host, granted: Host) -> Host:
+    most = granted.max_slots if granted.slots is None else granted.slots
+    return host if most is None or (host.slots or 0) <= most else host.replace(slots=most)
 
 
 def _with_platform_counts(hosts: list[Host], environ: Mapping[str, str]) -> list[Host]:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from pyrun.mappers.gpus import allowed_gpus, node_gpus
 from pyrun.mappers.hardware import Hardware, History
 from pyrun.mappers.hosts import brief
+from pyrun.mappers.pinning_words import hydra_pinning
 from pyrun.protocol.errors import MappingError
-from pyrun.protocol.placement import MAX_RANKS, Host, NodeOffer, Placement, Policy
+from pyrun.protocol.placement import MAX_RANKS, Host, NodeOffer, Placement
 from pyrun.protocol.topology import Topology
 
 UNLIMITED = MAX_RANKS
@@ -27,8 +28,10 @@ class Node:
         "history",
         "limit",
         "offer",
+        "pinning",
         "slots",
         "topology",
+        "usable_cpus",
     )
 
     def __init__(self, offer: NodeOffer, placement: Placement) -> None:
@@ -38,9 +41,12 @@ class Node:
         if placement.topology:
             cores, threads = len(placement.topology.core), len(placement.topology.hwthread)
         self.cpus = threads if placement.policy.thread_cpus else cores
+        # A quota lowers the counts that nobody stated, and never a limit.
+        self.usable_cpus = min(self.cpus, (not placement.topology and offer.quota) or self.cpus)
         self.slots = self.limit = 0
         self.hardware: Hardware | None = None
         self.history: History = ()
+        self.pinning = placement.policy.pinning
         self.devices = node_gpus(placement.topology, offer.topology)
         self.allowed_gpus = allowed_gpus(placement, offer, self.devices)
 
@@ -94,6 +100,8 @@ class Room:
                 limit = min(limit, sum(self.rounds))
         if placement.gpus_per_rank:
             limit = min(limit, self.gpu_limit(placement.gpus_per_rank))
+        if len(node.free_gpus) < placement.gpus_per_node:
+            limit = 0
         self.limit = limit
         self.slots = max(0, min(slots, limit))
 
@@ -109,12 +117,12 @@ def rooms_by_app(placement: Placement, offers: Sequence[NodeOffer]) -> list[list
     hosts = granted or [host for each in named for host in each or ()]
     chosen = _offers_for(hosts, offers) if hosts else offers
     if placement.nnodes:
-        chosen = _first_nodes(chosen, placement.nnodes, prefer_idle=not hosts)
+        chosen = _first_nodes(chosen, placement, prefer_idle=not hosts)
     nodes = {offer.name: Node(offer, placement) for offer in chosen}
 
     def rooms_for(hosts: list[Host]) -> list[Room]:
         present = (host for host in hosts if host.name in nodes)
-        return [_room(nodes[host.name], host, policy) for host in present]
+        return [_room(nodes[host.name], host, placement) for host in present]
 
     own = [None if each is None else rooms_for(each) for each in named]
     if granted:
@@ -122,7 +130,7 @@ def rooms_by_app(placement: Placement, offers: Sequence[NodeOffer]) -> list[list
     elif hosts:
         parts = [room for rooms in own for room in rooms or ()]
     else:
-        parts = [_room(node, Host("", node.offer.slots), policy) for node in nodes.values()]
+        parts = [_room(node, Host("", node.offer.slots), placement) for node in nodes.values()]
     for room in parts:
         room.node.slots += room.slots
         room.node.limit += room.limit
@@ -135,14 +143,23 @@ def rooms_by_app(placement: Placement, offers: Sequence[NodeOffer]) -> list[list
     ]
 
 
-def _room(node: Node, host: Host, policy: Policy) -> Room:
-    slots = host.slots
+def _room(node: Node, host: Host, placement: Placement) -> Room:
+    policy, slots = placement.policy, host.slots
     if slots is None:
         slots = host.mentions or (node.cpus if node.offer.slots is None else node.offer.slots)
-    binding = host.slots is not None or policy.openmpi_defaults or policy.oversubscribe is False
+    strict = policy.defaults == "openmpi" or policy.oversubscribe is False
+    binding = host.slots is not None or strict
     limit = slots if binding and not policy.oversubscribe else UNLIMITED
     if host.max_slots is not None:
         limit = min(limit, host.max_slots)
+    if host.slots is None and not host.mentions and node.offer.slots is None:
+        slots = node.usable_cpus
+    counted = host.name and (host.slots is not None or (host.mentions or 1) > 1)
+    if placement.gpus_per_node and not counted:
+        slots = placement.gpus_per_node
+    if host.binding:
+        source = f"binding={host.binding} of {host.name}"
+        node.pinning = hydra_pinning(host.binding, None, source)
     return Room(node, min(slots, limit), limit)
 
 
@@ -158,13 +175,19 @@ def _offers_for(hosts: list[Host], offers: Sequence[NodeOffer]) -> list[NodeOffe
     return [by_name[name] for name in names]
 
 
-def _first_nodes(offers: Sequence[NodeOffer], count: int, prefer_idle: bool) -> list[NodeOffer]:
-    if len(offers) < count:
+def _first_nodes(
+    offers: Sequence[NodeOffer], placement: Placement, prefer_idle: bool
+) -> list[NodeOffer]:
+    least = placement.min_nodes or placement.nnodes or 1
+    if len(offers) < least:
         raise MappingError(
-            f"--nnodes asks for {count} nodes, but the job has {len(offers)}: "
-            f"{brief(offer.name for offer in offers)}.",
+            f"--nnodes asks for {'at least ' * bool(placement.min_nodes)}{least} nodes, but the "
+            f"job has {len(offers)}: {brief(offer.name for offer in offers)}.",
             f"Use --nnodes {len(offers)}, or name more hosts with -H or --hostfile.",
         )
     ranked = sorted(offers, key=lambda offer: offer.used_slots) if prefer_idle else offers
-    names = {offer.name for offer in ranked[:count]}
+    if prefer_idle and placement.gpus_per_node:
+        wanted = placement.gpus_per_node
+        ranked = sorted(ranked, key=lambda offer: len(Node(offer, placement).free_gpus) < wanted)
+    names = {offer.name for offer in ranked[: placement.nnodes]}
     return [offer for offer in offers if offer.name in names]

@@ -50,3 +50,12 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
 def at_line(error: UsageError | LimitError, name: str, number: int, line: str) -> Exception:
     """The same error, saying where."""
     return type(error)(f"{name}, line {number} ({excerpt(line)}): {error.message}", error.remedy)
+
+
+def kernel_text(path: str) -> str:
+    """From /sys or /proc. What containers and virtual machines leave out reads as empty."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""

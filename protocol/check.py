@@ -11,7 +11,19 @@ INSPECT_TIME = 30.0  # Seconds for all hosts to look at their files,
 CONNECT_TIME = 8.0  # and then to connect to each other.
 MOST_PEERS = 63  # That each host tries. Up to one host more, every pair is tried.
 
-Topic = Literal["hosts", "map", "python", "directory", "program", "libraries", "limits", "network"]
+Topic = Literal[
+    "hosts",
+    "map",
+    "python",
+    "directory",
+    "program",
+    "libraries",
+    "scratch",
+    "variables",
+    "limits",
+    "gpus",
+    "network",
+]
 Verdict = Literal["ok", "warning", "failed"]
 
 

@@ -28,6 +28,8 @@ class Create(Record):
     contact_file: str | None = None  # Admit nodes and clients from other hosts, and say so here.
     want_steps: bool = False
     names_only: bool = False  # It is a name server for other universes, and takes no jobs.
+    node_range: tuple[int, int] | None = None  # Its one job can do with so few, and use so many.
+    journal: str | None = None  # Of its detached jobs.
 
 
 class Ready(Record):
@@ -83,6 +85,7 @@ class Interrupt(TicketMessage):
     """End the job with this signal, then with SIGKILL after its grace period."""
 
     signal: int
+    why: str = ""  # If the client got no such signal: what became of it, such as "was killed".
 
 
 class Input(TicketMessage):
@@ -118,6 +121,9 @@ class Launched(TicketMessage):
     job: int
     parent: int | None
     map: JobMap
+    attempt: int = 0
+    restarts: int = 0  # Those that count towards --max-restarts: a change of size does not.
+    node: str = ""  # If the client is one copy of several: its own.
 
 
 class Mapped(TicketMessage):
@@ -142,6 +148,7 @@ class Printed(TicketMessage, Bulk):
 
 class Restarting(TicketMessage):
     result: JobResult  # Of the attempt that failed.
+    restarts: int = 0  # As the next Launched will have it.
 
 
 class Finished(TicketMessage):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import ssl
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ from pyrun.protocol import tls
 from pyrun.protocol.addresses import is_own_address
 from pyrun.protocol.contact import Contact
 from pyrun.protocol.errors import DisconnectedError
+from pyrun.protocol.hello import OtherProtocolError
 from pyrun.protocol.link import StreamLink
 
 _STAGGER = 0.1  # Seconds that each address has to itself before the next is tried too.
@@ -27,8 +29,8 @@ async def dial(contact: Contact, peer: str, timeout: float) -> StreamLink:
 
     async def attempt(address: str) -> None:
         try:
-            reached.append(await _connect(address, contact.port, context, peer))
-        except (OSError, UnicodeError) as error:
+            reached.append(await connect(address, contact.port, context, peer))
+        except (OSError, UnicodeError, OtherProtocolError) as error:
             errors[address] = error
         if reached and not limit.expired():
             limit.reschedule(0)  # Which ends the other attempts.
@@ -46,7 +48,7 @@ async def dial(contact: Contact, peer: str, timeout: float) -> StreamLink:
         for link in reached:
             link.close()
     refused = all(isinstance(errors.get(each), ConnectionRefusedError) for each in addresses)
-    reasons = [f"{address} ({_why(errors.get(address))})" for address in addresses]
+    reasons = [f"{address} ({why_unreachable(errors.get(address))})" for address in addresses]
     raise (NobodyListensError if refused else DisconnectedError)(
         f"Cannot connect to {peer} at port {contact.port} of {', '.join(reasons)}."
     )
@@ -57,7 +59,7 @@ def _worth_trying(addresses: list[str]) -> list[str]:
     return [each for each in addresses if not is_own_address(each)] or addresses[:1]
 
 
-async def _connect(address: str, port: int, context: ssl.SSLContext, peer: str) -> StreamLink:
+async def connect(address: str, port: int, context: ssl.SSLContext, peer: str) -> StreamLink:
     loop = asyncio.get_running_loop()
     link = StreamLink(peer)
     # Under TLS 1.3 a client with the wrong key still connects: only a hello proves the link.
@@ -71,17 +73,21 @@ async def _connect(address: str, port: int, context: ssl.SSLContext, peer: str) 
     await loop.create_connection(lambda: link, address, port, ssl=context, server_hostname="")
     try:
         if reason := await refusal:
-            raise ConnectionError(reason.rstrip("."))
+            raise link.other_protocol or ConnectionError(reason.rstrip("."))
     except BaseException:
         link.close()
         raise
     return link
 
 
-def _why(error: Exception | None) -> str:
+def why_unreachable(error: Exception | None) -> str:
     if error is None:
         return "no answer"
     if isinstance(error, ssl.SSLError):
         return "it does not have this universe's key"
+    if isinstance(error, socket.gaierror):
+        return "its name does not resolve"
     number = getattr(error, "errno", None)
-    return os.strerror(number).lower() if number and number > 0 else str(error) or "closed"
+    return (
+        os.strerror(number).lower() if number and number > 0 else str(error).rstrip(".") or "closed"
+    )

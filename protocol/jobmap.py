@@ -28,7 +28,7 @@ class Layout(Record):
     cpus: tuple[str, ...] = ()  # Empty if they are not bound.
     gpus: tuple[str, ...] = ()
     taken: str = ""  # The hardware threads that they use up.
-    shared_gpus: str = ""  # Held by all of them together, if each has none of its own.
+    shared_gpus: str = ""  # Held by all of them together, if none has any to itself.
 
 
 # How many rounds, and the legs of each round, three numbers a leg: from this node on, so many
@@ -109,7 +109,7 @@ class JobMap(Record):
 
     def gpus_taken(self, host: str) -> tuple[int, ...]:
         layout = self.layout_of(host)
-        return tuple(sorted(expand_numbers(",".join(layout.gpus) or layout.shared_gpus)))
+        return tuple(sorted(expand_numbers(layout.shared_gpus or ",".join(layout.gpus))))
 
     def _seat(self, rank: int, layout: Layout, local: int) -> Seat:
         cpus = tuple(expand_numbers(layout.cpus[local])) if layout.cpus else None

@@ -18,7 +18,7 @@ from typing import cast
 
 from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.frames import MAX_FRAME, FrameReader, encode
-from pyrun.protocol.hello import Hello, check_hello
+from pyrun.protocol.hello import Hello, OtherProtocolError, check_hello
 from pyrun.protocol.record import Record
 
 _PROBES = 4  # Of an idle TCP connection, in a heartbeat timeout.
@@ -94,6 +94,7 @@ class StreamLink(Link, asyncio.Protocol):
         super().__init__()
         self.peer = peer  # As errors call it: "the head".
         self.on_hello: Callable[[], None] = lambda: None
+        self.other_protocol: OtherProtocolError | None = None  # If that is why it was closed.
         self._reader = FrameReader()
         self._greeted = False
         self._unsent: deque[bytes | memoryview] = deque()
@@ -166,6 +167,7 @@ class StreamLink(Link, asyncio.Protocol):
                 else:
                     self.deliver(record)
         except PyrunError as error:
+            self.other_protocol = error if isinstance(error, OtherProtocolError) else None
             self.abort(str(error))
         if self._probation:
             self._allowance -= len(data)

@@ -47,7 +47,8 @@ def matches(given: bytes, expected: bytes) -> bool:
 
 
 def _prefix(kind: str) -> str:
-    return f"pyrun/{os.geteuid()}/{kind}/"
+    # A rank in a container may have another number for our user. Its socket's name is random.
+    return "pyrun/ranks/" if kind == "node" else f"pyrun/{os.geteuid()}/{kind}/"
 
 
 def check_name(name: str) -> None:

@@ -33,6 +33,7 @@ class NodeInfo(Record):
     pid: int
     slots: int | None = None  # If the daemon was started with a count of its own.
     machine: Machine = Machine()
+    quota: int = 0  # The CPUs' worth of time that its cgroup may use; 0 is no limit.
 
 
 class StartFailure(Record):
@@ -103,6 +104,13 @@ class Leaving(Record):
 
     name: str
     time: float
+    why: str = ""  # If it was something else.
+
+
+class Signalled(Record):
+    """Up: Slurm has sent this daemon's step a signal, as it does to warn of the job's end."""
+
+    signal: int
 
 
 class Ping(Record):

@@ -12,6 +12,7 @@ from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, JobResult
 
 if TYPE_CHECKING:
+    from pyrun.protocol.crash import Crash, Reason
     from pyrun.protocol.stacks import Frame, StackGroup, Stacks
 
 FORMAT = 1
@@ -114,7 +115,23 @@ def _failure(failure: Failure) -> dict[str, Any]:
         "detail": failure.detail,
         "remedy": failure.remedy,
         "tail": failure.tail.decode(errors="replace"),
+        "crash": _crash(failure.crash) if failure.crash else None,
+        "reason": _reason(failure.reason) if failure.reason else None,
     }
+
+
+def _crash(crash: "Crash") -> dict[str, Any]:
+    return {
+        "signal": signal_name(crash.signal) if crash.signal else None,
+        "place": _frames([crash.place])[0] if crash.place else None,
+        "frames": _frames(crash.frames),
+        "core": crash.core or None,
+        "note": crash.note,
+    }
+
+
+def _reason(reason: "Reason") -> dict[str, Any]:
+    return {"rank": reason.rank, "host": reason.host, "stream": reason.stream, "text": reason.text}
 
 
 def stacks_document(stacks: "Stacks") -> dict[str, Any]:

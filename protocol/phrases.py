@@ -2,10 +2,14 @@
 
 import signal
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from pyrun.protocol.hostlist import fold, fold_numbers, split_items
 from pyrun.protocol.notices import Note
-from pyrun.protocol.report import Failure
+from pyrun.protocol.report import Failure, JobResult
+
+if TYPE_CHECKING:
+    from pyrun.protocol.sweeps import Summary
 
 _LONGEST_LIST = 32  # Characters. Ranks that were dealt to the nodes in turn do not fold.
 _MOST_COMMANDS = 8
@@ -57,11 +61,13 @@ def headline(failure: Failure, submitted_job: int) -> str:
         case "node" if failure.ranks:
             whom = name_ranks(failure.ranks) + _of_job(failure.job, submitted_job)
             return f"The job lost {name_hosts(failure.hosts)}, with {whom}"
+        case "node" if failure.status == 128 + signal.SIGTERM:
+            return f"{name_hosts(failure.hosts)} left the job"
         case "node":
             return f"The job failed on {name_hosts(failure.hosts)}"
         case "interrupt":
             return f"The job was ended by {signal_name(failure.signal)}"
-        case "timeout" | "stall" | "output" | "refused":
+        case "timeout" | "stall" | "output" | "refused" | "head" | "resize":
             return ""
     who = ranks_on(failure.ranks[:1], failure.hosts[:1], failure.job, submitted_job)
     pid = f" (pid {failure.pid})" * bool(failure.pid)
@@ -69,7 +75,11 @@ def headline(failure: Failure, submitted_job: int) -> str:
 
 
 def deed(failure: Failure, plural: bool = False) -> str:
-    """What the ranks of a failure did."""
+    """What the ranks of a failure did, and where."""
+    return _deed(failure, plural) + (failure.crash.where if failure.crash else "")
+
+
+def _deed(failure: Failure, plural: bool) -> str:
     match failure.kind:
         case "exception":
             return "raised an uncaught exception"
@@ -84,6 +94,49 @@ def deed(failure: Failure, plural: bool = False) -> str:
         case "deserted":
             return "exited too soon"
     return f"exited with status {failure.status}"
+
+
+def last_words(failure: Failure) -> str:
+    """The one line of the ranks' output that is likeliest to say why."""
+    if failure.reason:
+        return failure.reason.text.partition("\n")[0].strip()
+    tail = failure.crash.words if failure.crash else failure.tail
+    return tail.rstrip().rpartition(b"\n")[2].decode(errors="replace").strip()
+
+
+def cause_in_brief(result: JobResult) -> str:
+    """Why a job failed, in a line: what its ranks did, and their last words."""
+    failure = result.failures[0]
+    if failure.ranks and failure.kind != "node":
+        words = "" if failure.crash and failure.crash.where else last_words(failure)
+        return ": ".join(filter(None, (deed(failure), failure.detail or words[:200])))
+    sentence = failure.detail if failure.kind != "node" else ""
+    return (sentence or headline(failure, result.job)).rstrip(".")
+
+
+def sweep_summary(summary: "Summary", journal: str) -> str:
+    progress = summary.progress
+    left = progress.total - progress.succeeded - progress.failed
+    counts = [f"{progress.succeeded:,} succeeded"]
+    counts += [f"{progress.failed:,} failed"] * bool(progress.failed)
+    counts += [f"{left:,} left"] * bool(left)
+    earlier = f" ({progress.earlier:,} had ended before)" * bool(progress.earlier)
+    lines = [
+        f"Of {counted(progress.total, 'case')}, {', '.join(counts)}{earlier}. {summary.stopped}"
+    ]
+    for cause in sorted(summary.causes, key=lambda cause: -cause.count):
+        more = f" and {cause.count - len(cause.cases):,} more" * (cause.count > len(cause.cases))
+        lines += (
+            f"  {counted(cause.count, 'case')}: {cause.text}",
+            f"    {', '.join(cause.cases)}{more}",
+        )
+    if left or progress.failed:
+        flag, which = ("--retry-failed", "failed ones") if progress.failed else ("--resume", "rest")
+        lines.append(
+            f"To run the {which}{' and the rest' * bool(left and progress.failed)}, add {flag}."
+        )
+    lines.append(f"For the table: pyorted results {journal}")
+    return "\n".join(map(str.rstrip, lines))
 
 
 def name_commands(commands: Collection[str]) -> str:

@@ -5,12 +5,14 @@ A `Placement` is complete: files and variables have been read, and words parsed,
 
 from collections.abc import Sequence
 from itertools import groupby, islice
+from typing import Literal
 
 from pyrun.protocol.hostlist import expand, fold
 from pyrun.protocol.record import Record
 from pyrun.protocol.topology import Topology
 
 MAX_RANKS = 1 << 24
+DEFAULTS = ("pyrun", "openmpi", "hydra", "pals", "torchrun")  # Whose meanings options have.
 
 
 class Host(Record):
@@ -20,6 +22,7 @@ class Host(Record):
     port: int | None = None
     max_slots: int | None = None  # Not even oversubscribing passes this.
     mentions: int | None = None  # Bare names that stand in for `slots`; None: one for each core.
+    binding: str | None = None  # Hydra's binding=, which wins over the job's.
 
 
 class HostList(Record):
@@ -27,12 +30,14 @@ class HostList(Record):
 
     names: str
     # How many hosts in a row are alike, and then the fields of a `Host` that follow its name.
-    runs: list[tuple[int, int | None, str | None, int | None, int | None, int | None]]
+    runs: list[tuple[int, int | None, str | None, int | None, int | None, int | None, str | None]]
     origin: str = ""  # For messages: "-H", a file's name, "the Slurm allocation".
 
     @classmethod
     def of(cls, hosts: Sequence[Host], origin: str = "") -> "HostList":
-        alike = groupby(hosts, lambda h: (h.slots, h.user, h.port, h.max_slots, h.mentions))
+        alike = groupby(
+            hosts, lambda h: (h.slots, h.user, h.port, h.max_slots, h.mentions, h.binding)
+        )
         runs = [(len(list(run)), *fields) for fields, run in alike]
         return cls(fold(host.name for host in hosts), runs, origin)
 
@@ -44,7 +49,8 @@ class HostList(Record):
 class AppPlacement(Record):
     count: int | None = None  # None: as many as the policy gives.
     hosts: HostList | None = None  # None: all of the job's.
-    sequence: str | None = None  # When mapping by seq: the host of each of its ranks, folded.
+    # Folded: when mapping by seq, the host of each rank; when dealing, of each rank of one round.
+    sequence: str | None = None
 
 
 class RankEntry(Record):
@@ -54,6 +60,22 @@ class RankEntry(Record):
     # Pairs of a package (None: the whole node) and logical CPUs in it (`0-3,7`, or `*` for all).
     cpus: list[tuple[int | None, str]]
     where: str = ""  # File and line, for messages.
+
+
+class Pinning(Record):
+    """A binding that follows from a rank's number on its node: see mappers/pinning.py."""
+
+    scheme: Literal["listed", "stride", "domains"]
+    source: str  # What asked for it, for messages.
+    level: str = "core"  # A level, "node" or "platform".
+    size: int = 1  # Objects for each rank. With domains, 0 is an even share.
+    step_level: str = ""  # With stride: ranks go round homes of `step` such objects.
+    step: int = 0
+    lists: tuple[str, ...] = ()  # With listed: OS indexes for each rank, folded.
+    wraps: bool = True  # Else ranks beyond the lists are not bound.
+    order: str = "bunch"  # Of domains; or compact, scatter or spread.
+    excluded: str = ""
+    cores_if_enough: bool = False  # Slurm's CPUs are cores at some sites, and threads at others.
 
 
 class Policy(Record):
@@ -72,8 +94,15 @@ class Policy(Record):
     rank_level: str | None = None  # None: the mapping level.
     bind_to: str | None = None  # A level, or none.
     overload: bool = False
-    openmpi_defaults: bool = False
+    defaults: str = "pyrun"  # One of DEFAULTS.
     mapper: str | None = None  # The component that the user forced.
+    pinning: Pinning | None = None  # In place of `bind_to`.
+
+    @property
+    def deals(self) -> bool:
+        """Whether ranks go round the hosts, each taking its count, for as long as any are left."""
+        plain = self.map_by is None or (self.map_by == "node" and bool(self.per_object))
+        return plain and self.defaults in ("hydra", "pals")
 
 
 class GpuLists(Record):
@@ -96,10 +125,24 @@ class Placement(Record):
     topology: Topology | None = None  # Take every node to be like this, whatever it reports.
     drawn: bool = False  # The map will be drawn, so even an unbound job needs the topologies.
     gpu_lists: GpuLists | None = None
+    gpus_per_node: int = 0  # Booked on each node, and shown to all its ranks.
+    min_nodes: int | None = None  # So few will do, if there are not `nnodes`.
+    compact: bool = False  # It waits, rather than take more nodes than it needs.
+
+    @property
+    def pins(self) -> bool:
+        lists = (app.hosts for app in self.apps if app.hosts)
+        return bool(self.policy.pinning) or any(run[-1] for each in lists for run in each.runs)
 
     @property
     def wants_gpus(self) -> bool:
-        return bool(self.gpus_per_rank) or self.policy.per_device in ("gpu", "auto")
+        return bool(self.gpus_per_rank or self.gpus_per_node) or self.takes_all_gpus
+
+    @property
+    def takes_all_gpus(self) -> bool:
+        """With a rank for each GPU, all ranks see them all, and each picks its own."""
+        counted = self.gpus_per_rank or self.gpus_per_node
+        return not counted and self.policy.per_device in ("gpu", "auto")
 
 
 class NodeOffer(Record):
@@ -115,3 +158,9 @@ class NodeOffer(Record):
     used_gpus: tuple[int, ...] = ()  # Indexes into the topology's.
     hostname: str = ""
     gpu_aliases: tuple[tuple[str, ...], ...] = ()  # Apart, so that like nodes share a topology.
+    quota: int = 0  # The CPUs' worth of time that its cgroup may use; 0 is no limit.
+
+    @property
+    def capacity(self) -> int:
+        """How many ranks fill it."""
+        return min(self.cores, self.quota or self.cores) if self.slots is None else self.slots

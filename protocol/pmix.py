@@ -38,6 +38,8 @@ class Serve(Record):
     node: str
     folder: str  # For the ranks' shared memory and files. The host makes it.
     jobs: list[Namespace]
+    # The library's folder, if it was copied out of a container. The host removes it.
+    copy: str = ""
 
 
 class AddJob(Record):

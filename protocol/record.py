@@ -110,7 +110,7 @@ def from_wire(data: Any) -> Record:
     """The record that an array stands for, with every field checked against its annotation."""
     if type(data) is not list or not data or type(data[0]) is not str:
         raise ProtocolError("A message is not a record.")
-    kind = _by_tag.get(data[0]) or _import_record(data[0])
+    kind = _by_tag.get(data[0]) or record_class(data[0])
     checks = _checks_by_class.get(kind)
     if checks is None:
         checks = _checks_by_class[kind] = [_check_for(hint) for hint in _hints(kind)]
@@ -122,7 +122,7 @@ def from_wire(data: Any) -> Record:
         raise ProtocolError(f"A {kind._tag} message has the wrong fields.") from None
 
 
-def _import_record(tag: str) -> type[Record]:
+def record_class(tag: str) -> type[Record]:
     module = tag.partition(".")[0]
     if module.isidentifier() and module.isascii() and _PACKAGE + module not in sys.modules:
         try:

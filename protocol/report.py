@@ -2,10 +2,16 @@
 
 import struct
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pyrun.protocol.notices import Note
 from pyrun.protocol.record import Record
+
+if TYPE_CHECKING:
+    from pyrun.protocol.crash import Crash
+    from pyrun.protocol.crash import Reason as Reason
+else:
+    Crash = Reason = Record  # Their module is loaded when the first one arrives.
 
 MAX_FAILURES = 64  # Distinct ones that are kept, the earliest first.
 
@@ -19,6 +25,8 @@ FailureKind = Literal[
     "deserted",  # A rank exited while others wait for it in a barrier.
     "start",  # A program or its directory is missing, or cannot be used.
     "node",  # A node, its daemon or a helper of the daemon's was lost.
+    "head",  # A copy lost the one that was the head.
+    "resize",  # A node joined, so the attempt was ended for a larger one.
     "timeout",
     "stall",
     "interrupt",  # A user ended the job.
@@ -39,18 +47,28 @@ class Failure(Record):
     detail: str = ""  # What the fields above do not tell, in full sentences.
     remedy: str = ""
     tail: bytes = b""  # The end of the earliest rank's stderr; for an exception, its traceback.
+    crash: Crash | None = None  # Where the earliest rank was. It is added when its node has ended.
+    reason: Reason | None = None  # For a cause whose `tail` gives none.
 
 
 def merge_failures(failures: Iterable[Failure]) -> list[Failure]:
     """The failures in the order in which they happened, with like ones folded into the earliest."""
     alike: dict[object, list[Failure]] = {}
-    for failure in sorted(failures, key=lambda failure: failure.time):
-        last_line = failure.tail.rstrip().rpartition(b"\n")[2]
+    failures = sorted(failures, key=lambda failure: failure.time)
+    crashed = {
+        (each.job, each.kind, rank) for each in failures if each.crash for rank in each.ranks
+    }
+    for failure in failures:
+        crash = failure.crash
+        if not crash and failure.ranks and (failure.job, failure.kind, failure.ranks[0]) in crashed:
+            continue  # The first news of it.
+        place = crash.where if crash else ""
+        last_line = b"" if place else failure.tail.rstrip().rpartition(b"\n")[2]
         # Ranks put their own numbers and addresses into otherwise equal messages.
         words = [
             word.translate(None, b"0123456789") for word in last_line.split() if b"0x" not in word
         ]
-        key = failure.job, failure.kind, failure.status, failure.detail, *words
+        key = failure.job, failure.kind, failure.status, failure.detail, place, *words
         alike.setdefault(key, []).append(failure)
     return [
         group[0].replace(
@@ -69,9 +87,10 @@ class RankExit(Record):
     started: float
     ended: float
     peak_memory: int  # Bytes resident, of the largest process that the rank waited for or was.
+    cpu: float = 0.0  # Seconds, with those of all that it waited for.
 
 
-_EXIT = struct.Struct("!IIh?ddQ")
+_EXIT = struct.Struct("!IIh?ddQd")
 
 
 class NodeExits(Record):
@@ -80,6 +99,7 @@ class NodeExits(Record):
     job: int
     host: str
     packed: bytes
+    usage: Record | None = None  # A usage.NodeFigures, if the job wants them.
 
     @classmethod
     def of(cls, job: int, host: str, exits: Iterable[RankExit]) -> "NodeExits":

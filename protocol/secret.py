@@ -46,6 +46,10 @@ def load() -> bytes:
     return _parse(text, where)
 
 
+def as_line(secret: bytes) -> bytes:
+    return b"%s %d %s\n" % (_FORMAT, _VERSION, secret.hex().encode())
+
+
 def _create(where: str) -> None:
     """Of several that do this at once, one wins, and nobody sees half a file: on NFS too."""
     folder = os.path.dirname(where)
@@ -58,7 +62,7 @@ def _create(where: str) -> None:
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         with open(descriptor, "wb") as file:
-            file.write(b"%s %d %s\n" % (_FORMAT, _VERSION, os.urandom(_SIZE).hex().encode()))
+            file.write(as_line(os.urandom(_SIZE)))
             file.flush()
             os.fsync(descriptor)
         os.link(draft, where)

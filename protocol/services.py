@@ -1,6 +1,6 @@
 """Calls that concern whole jobs."""
 
-from pyrun.protocol.job import App
+from pyrun.protocol.job import App, JobSpec
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.record import Record
 
@@ -16,6 +16,8 @@ class Spawn(Record):
     counts: list[int]
     hosts: list[list[str]] = []  # For each app, where it may run; none is anywhere.
     preput: dict[str, str] = {}
+    keys: list[dict[str, str]] = []  # From MPI, in place of `hosts`: each app's info keys.
+    as_hydra: bool = False  # Ranks are dealt round the hosts, and any new host is added.
 
 
 class Spawned(Record):
@@ -25,13 +27,21 @@ class Spawned(Record):
 
 
 class ReservePort(Record):
-    """Head to rank 0's node: keep a port free until this job is forgotten. Answered by Port."""
+    """Head to rank 0's node: keep ports free until this job is forgotten. Answered by Port."""
 
     job: int
+    wanted: int = 0  # For PyTorch, if it is free.
+    address: str = ""  # A name or an address: is it the node's?
 
 
 class Port(Record):
-    number: int
+    number: int = 0
+    jax: int = 0
+    has_address: bool = False
+
+
+def wants_ports(spec: JobSpec) -> bool:
+    return "torch" not in spec.no_env or {"jax", "ompi"}.isdisjoint(spec.no_env)
 
 
 class ReleasePort(Record):

@@ -24,9 +24,7 @@ class StackGroup(Record):
 
     ranks: list[int]  # In order.
     hosts: list[str]  # That of the first rank first.
-    pid: (
-        int  # Of the process that was looked at for the first rank, which may be a wrapper's child.
-    )
+    pid: int  # Of the first rank's process that was looked at, which may be a wrapper's child.
     program: str
     states: list[str]  # All that occur: "running", "sleeping", "exited with status 0", ...
     tool: Tool | None = None

@@ -4,6 +4,7 @@ Times are on the head's clock, memory is in bytes, and CPU time is in seconds.
 """
 
 from pyrun.protocol.record import Record
+from pyrun.protocol.usage import RankFigures
 
 # To the head.
 
@@ -69,6 +70,7 @@ class MeasureNodes(Record):
 
     idle_too: bool = False  # Also the nodes that have no ranks.
     ranks: bool = True
+    watch: float = 0.0  # Also give the ranks' figures, and go on sampling them for so many seconds.
 
 
 class RankUsage(Record):
@@ -80,6 +82,7 @@ class RankUsage(Record):
     returncode: int | None = None
     cpu: float = 0.0
     memory: int = 0
+    figures: RankFigures | None = None  # Only the difference of two has a meaning.
 
 
 class PartUsage(Record):
@@ -89,6 +92,7 @@ class PartUsage(Record):
     cpu: float  # It starts anywhere: only the difference of two measurements has a meaning.
     memory: int
     ranks: list[RankUsage]
+    blind: str = ""  # As in usage.NodeFigures.
 
 
 class NodeUsage(Record):
@@ -130,3 +134,4 @@ class Measure(Record):
     """Answered with NodeUsage."""
 
     ranks: bool
+    watch: float = 0.0

@@ -14,10 +14,12 @@ Objects = tuple[tuple[int, ...], ...]
 
 
 class Gpu(Record):
-    name: str  # What selects it in CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES.
+    name: str  # What selects it in CUDA_VISIBLE_DEVICES and its kin.
     cpus: tuple[int, ...] = ()  # The hardware threads nearest to it; empty if unknown.
-    amd: bool = False
+    vendor: str = "nvidia"  # Or amd, or intel.
     aliases: tuple[str, ...] = ()  # What else selects it: its UUID, or its number.
+    integrated: bool = False  # A CPU's graphics.
+    alone: bool = False  # A process that sees it sees no other: a MIG instance, on older drivers.
 
 
 class Topology(Record):

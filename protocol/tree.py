@@ -5,15 +5,16 @@ are merged on the way, so that a daemon sends its parent one where each of its c
 """
 
 from pyrun.protocol.frames import Bulk
-from pyrun.protocol.job import JobSpec
+from pyrun.protocol.job import JobSpec, ShippedFile
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.notices import Note
 from pyrun.protocol.record import Record
-from pyrun.protocol.report import Failure, NodeExits
+from pyrun.protocol.report import Failure, NodeExits, Reason
 
 STDOUT = 1
 STDERR = 2
 RETURNED = 3  # The stream, and the descriptor, on which a rank of `pyrun.call` gives its result.
+PROFILE = 4  # The stream of a rank's packed usage.RankProfile, which its daemon sends.
 
 # Output that a sender may have under way. Each message counts for its data and a fixed cost, so
 # that short lines cannot pile up either. A receiver gives credit back in steps.
@@ -39,7 +40,10 @@ class Launch(JobMessage):
     parent: int | None = None  # The job that spawned it.
     preput: dict[str, str] = {}  # What the parent put into its key store.
     master_addr: str = ""  # Where the other ranks reach rank 0's node,
-    master_port: int = 0  # and a port that is held free there. 0 in a job that needs none.
+    master_port: int = 0  # and ports that are held free there. With 0, a job's only node chooses.
+    jax_port: int = 0
+    restarts: int = 0  # The earlier attempts that count towards --max-restarts.
+    node_slots: int = 0  # Of a job's only node, if they are for many jobs to share.
 
 
 class SignalRanks(JobMessage):
@@ -57,6 +61,14 @@ class Stdin(JobMessage, Bulk):
     """The next piece of input, or its end if empty. The next follows after StdinTaken."""
 
     data: bytes
+
+
+class Files(JobMessage):
+    """The next piece of what the job ships. The client sends more as Stored comes back."""
+
+    files: list[ShippedFile]
+    last: bool
+    problem: str  # Why the client cannot go on.
 
 
 class Credit(JobMessage):
@@ -131,12 +143,26 @@ class StdinTaken(JobMessage):
     wanted: bool  # Whether any rank would read more.
 
 
+class Stored(JobMessage):
+    """Every node has written so many pieces of Files. With 0 they are ready for the first."""
+
+    pieces: int
+
+
+class Kept(JobMessage):
+    """Before Ended: ranks have left files in the job's folder, for the client to fetch."""
+
+    host: str
+    folder: str
+
+
 class Ended(JobMessage):
     """No process of the job is left, though some of its output may be."""
 
     failures: list[Failure]
     exits: list[NodeExits]
     notes: list[Note] = []
+    reasons: list[Reason] = []
 
 
 class OutputEnded(JobMessage):

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import hypothesis
 import pytest
 
-from support import processes, tracebacks
+from support import processes, standby, tracebacks
 from support.cluster import Cluster, obstacle
 from support.mpi import Mpi
 from support.needs import need
@@ -20,12 +20,20 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by CI")
     config.addinivalue_line("markers", tracebacks.MARKER)
     config.pluginmanager.register(tracebacks)
     # nohup and `&` leave these ignored. Commands would inherit that, but not a handler.
     for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m chooses.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "make_cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
 
 
 @contextmanager
@@ -42,6 +50,12 @@ def pyrun(request, tmp_path, tmp_path_factory):
     """A Runner in tmp_path. The test fails if a process outlives it. See also support/ways.py."""
     with _runner(tmp_path, tmp_path_factory) as runner:
         runner.way = getattr(request, "param", "plain")
+        if runner.way == "standby":
+            with standby.standing_by(runner) as later:
+                later.may_stay = standby.is_kept
+                later.ok("-np", 1, "true")
+                yield later
+            return
         if runner.way == "universe":
             runner.flags = ["--universe", request.getfixturevalue("shared_universe")]
         else:

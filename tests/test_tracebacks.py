@@ -73,6 +73,7 @@ def test_caught_without_the_expected_one():
 """
 
 
+@pytest.mark.slow
 def test_a_traceback_fails_its_test_wherever_it_goes(pyrun, tmp_path):
     (tmp_path / "suite/bug").mkdir(parents=True)
     (tmp_path / "suite/bug/sitecustomize.py").write_text(BUG)

@@ -1,6 +1,7 @@
 """Checks of what programs pass to a call. A daemon hangs up on a record with a wrong field."""
 
 import operator
+import os
 from typing import Any
 
 from pyrun.protocol.errors import UsageError
@@ -14,6 +15,10 @@ def text(what: str, value: object) -> str:
     except UnicodeError:
         raise UsageError(f"The {what} holds half a surrogate pair: {value!a:.80}.") from None
     return value
+
+
+def path(what: str, value: object) -> str:
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else text(what, value)
 
 
 def integer(what: str, value: Any, least: int = -(1 << 63), most: int = (1 << 63) - 1) -> int:
@@ -38,3 +43,12 @@ def several(what: str, values: Any) -> list[Any]:
     except TypeError:
         raise UsageError(f"The {what} must be a list, not {values!r:.80}.") from None
     return list(each)
+
+
+def command_words(command: object) -> list[str]:
+    if isinstance(command, str | bytes | os.PathLike):
+        raise UsageError(
+            f"The command must be a list of words, not {command!r:.80}.",
+            'Write it as ["./solver", "in.dat"], or as ["sh", "-c", line] for a shell.',
+        )
+    return [path("command's word", word) for word in several("command", command)]

@@ -25,7 +25,7 @@ def connect(universe: str, timeout: float = PATIENCE) -> Channel:
     if "/" not in universe and (connection := local.connect("head", universe)):
         channel = Channel(connection, f"the head of {universe}")
         try:
-            _authenticate(channel, universe, timeout)
+            authenticate(channel, universe, timeout)
         except BaseException:
             channel.close()
             raise
@@ -42,7 +42,7 @@ def connect(universe: str, timeout: float = PATIENCE) -> Channel:
     )
 
 
-def _authenticate(channel: Channel, universe: str, timeout: float) -> None:
+def authenticate(channel: Channel, universe: str, timeout: float) -> None:
     """The head proves itself first: whoever merely holds its name gets only a random number."""
     from pyrun.protocol import secret
 

@@ -6,21 +6,20 @@ files. The head gets only values.
 
 import os
 import resource
-import stat
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pyrun.mappers.request import with_gpu_lists
 from pyrun.mappers.textfile import read_file
-from pyrun.protocol.errors import LimitError, UsageError
-from pyrun.protocol.job import App, JobSpec, ShippedFile, portable
+from pyrun.protocol.errors import UsageError
+from pyrun.protocol.job import PRELOAD_NONE, SECRET_VARIABLE, App, JobSpec, portable
 from pyrun.protocol.placement import Placement
 
-MAX_SHIPPED = 32 << 20  # All of a job's files together.
 MAX_CONTACT_FILE = 1 << 20
-ENV_FAMILIES = ("ompi", "pmi", "pmix", "torch", "slurm", "omp")
+ENV_FAMILIES = ("ompi", "pmi", "pmix", "torch", "jax", "slurm", "omp")
 
+_TOOL_RECORDS = ("pipx_metadata.json", "uv-receipt.toml")  # In the environments that these make.
 _LIMITS = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
 
 
@@ -40,9 +39,27 @@ def working_directory(environ: Mapping[str, str]) -> str:
         ) from None
 
 
+def directory_if_any(environ: Mapping[str, str]) -> str:
+    """The current directory, or "" if that has been removed."""
+    try:
+        return working_directory(environ)
+    except UsageError:
+        return ""
+
+
 def absolute(path: str, environ: Mapping[str, str]) -> str:
     """A path for other processes. Its ".." stay, since they may follow symbolic links."""
+    _refuse_nul([path], "A path")
     return path if path.startswith("/") else os.path.join(working_directory(environ), path)
+
+
+def script_python(environ: Mapping[str, str]) -> str:
+    """The Python for scripts: ours, unless pipx or `uv tool` keeps ours apart from the user's."""
+    active = environ.get("VIRTUAL_ENV") or environ.get("CONDA_PREFIX")
+    isolated = any(os.path.exists(f"{sys.prefix}/{name}") for name in _TOOL_RECORDS)
+    if active and isolated and os.access(f"{active}/bin/python", os.X_OK):
+        return absolute(f"{active}/bin/python", environ)
+    return sys.executable
 
 
 def build_app(
@@ -54,9 +71,10 @@ def build_app(
     inherit: Iterable[str] | None = None,
     module: bool = False,
     as_is: bool = False,
+    script: bool = False,
     python: Sequence[str] | None = None,
 ) -> App:
-    """One program. A `module` or a script.py is run by `python`, by default this one."""
+    """One program. A `module`, `script` or name.py is run by `python`, or by `script_python`."""
     if not argv or not argv[0]:
         raise UsageError("The program's name is empty.", "Name the program to run.")
     _refuse_nul(argv, "An argument")
@@ -69,13 +87,15 @@ def build_app(
     program, *args = argv
     interpreter = []
     if module:
-        interpreter = [*(python or [sys.executable]), "-m"]
+        interpreter = [*(python or [script_python(environ)]), "-m"]
+    elif script:
+        interpreter = [*(python or [script_python(environ)])]
     elif program.endswith(".py") and not as_is:
         search_path = env.get("PATH", environ.get("PATH", ""))
         if runnable := _runnable_script(program, directory, search_path):
             program = runnable
         else:
-            interpreter = [*(python or [sys.executable])]
+            interpreter = [*(python or [script_python(environ)])]
     return App(
         [portable(word) for word in (*interpreter, program, *args)],
         portable(directory),
@@ -91,7 +111,9 @@ def build_job(
     environ: Mapping[str, str],
     *,
     no_env: Iterable[str] = (),
-    ship: Iterable[str] = (),
+    ship: Sequence[str] = (),
+    fetch: Sequence[str] = (),
+    fetch_limit: int | str | None = None,
     name_server: str | None = None,
     preload: Iterable[str] = (),
     pmix_library: str | None = None,
@@ -99,7 +121,7 @@ def build_job(
     **fields: Any,
 ) -> JobSpec:
     """The whole request. `ship` and `name_server` are paths; `fields` are JobSpec's own."""
-    no_env, preload = list(no_env), list(preload)
+    no_env, preload = list(no_env), list(dict.fromkeys(preload))
     for family in no_env:
         if family not in ENV_FAMILIES:
             raise UsageError(
@@ -112,10 +134,20 @@ def build_job(
                 f"{module!r} cannot be preloaded: it is not a module's name.",
                 "Give names as you would import them, such as numpy,scipy.linalg.",
             )
+    if PRELOAD_NONE in preload and len(preload) > 1:
+        raise UsageError(
+            f"Cannot preload {','.join(preload)}: {PRELOAD_NONE} turns preloading off.",
+            f"Give {PRELOAD_NONE} alone, or leave it out.",
+        )
     if master_port and not 0 < master_port < 65536:
         raise UsageError(f"{master_port} is not a port.", "Give a master port from 1 to 65535.")
     if pmix_library and "/" in pmix_library:
         pmix_library = absolute(pmix_library, environ)
+    if ship or fetch or fetch_limit is not None:
+        from pyrun.client.shipping import build_shipping
+
+        here = directory_if_any(environ)
+        fields["ship"], fields["shipping"] = build_shipping(ship, fetch, fetch_limit, here)
     return JobSpec(
         apps,
         with_gpu_lists(placement, environ, [app.env for app in apps]),
@@ -132,34 +164,10 @@ def build_job(
             else None
         ),
         preload=preload,
-        ship=_shipped_files(ship),
         niceness=os.getpriority(os.PRIO_PROCESS, 0),
         cpus=sorted(os.sched_getaffinity(0)),
         **fields,
     )
-
-
-def _shipped_files(paths: Iterable[str]) -> list[ShippedFile]:
-    files: dict[str, ShippedFile] = {}
-    total = 0
-    for path in dict.fromkeys(paths):
-        data = read_file(path, "file to ship", MAX_SHIPPED)
-        name = portable(os.path.basename(path))
-        if name in files:
-            raise UsageError(
-                f"Two files to ship are called {name}, and they would land in one folder.",
-                "Rename one of them.",
-            )
-        total += len(data)
-        if total > MAX_SHIPPED:
-            raise LimitError(
-                f"The files to ship are larger than {MAX_SHIPPED >> 20} MiB together.",
-                "Put large files on a shared file system.",
-            )
-        mode = stat.S_IMODE(os.stat(path).st_mode) & 0o777
-        where = os.path.normpath(absolute(path, os.environ))
-        files[name] = ShippedFile(name, mode, data, portable(where))
-    return list(files.values())
 
 
 def _runnable_script(program: str, directory: str, search_path: str) -> str | None:
@@ -181,6 +189,8 @@ def _runnable_script(program: str, directory: str, search_path: str) -> str | No
 
 
 def _portable_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    if SECRET_VARIABLE in variables:
+        variables = {name: text for name, text in variables.items() if name != SECRET_VARIABLE}
     whole = "".join(variables) + "".join(variables.values())
     _refuse_nul([whole], "A variable")
     if whole.isascii():
@@ -198,4 +208,9 @@ def _refuse_nul(texts: Iterable[str], what: str) -> None:
 def _umask() -> int:
     # os.umask() can only read it by changing it, under the feet of the caller's other threads.
     with open("/proc/self/status", "rb", buffering=0) as file:
-        return int(file.read(256).partition(b"\nUmask:")[2].split(None, 1)[0], 8)
+        told = file.read(256).partition(b"\nUmask:")[2].split(None, 1)
+    if told:
+        return int(told[0], 8)
+    # gVisor and kernels before 4.7 do not tell. A file made meanwhile is at least not too open.
+    os.umask(umask := os.umask(0o077))
+    return umask

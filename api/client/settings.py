@@ -3,6 +3,7 @@
 An option's value is text, as on the command line, or what a Python caller would give instead.
 """
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,18 +14,30 @@ MAX_NUMBER = 2**31 - 1
 MAX_PORT = 65535
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
+_HYDRA_LAUNCHERS = ("HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP")
 # What platforms and --mca set for other launchers, by our option. The first that is set wins.
 _FOREIGN_VARIABLES = {
     "ssh_command": (
         *("PRTE_MCA_plm_ssh_agent", "OMPI_MCA_plm_ssh_agent"),
         *("PRTE_MCA_plm_rsh_agent", "OMPI_MCA_plm_rsh_agent", "OMPI_MCA_orte_rsh_agent"),
+        *("HYDRA_LAUNCHER_EXEC", "HYDRA_BOOTSTRAP_EXEC", "I_MPI_HYDRA_BOOTSTRAP_EXEC"),
     ),
     "ssh_args": (
         *("PRTE_MCA_plm_ssh_args", "OMPI_MCA_plm_ssh_args"),
         *("PRTE_MCA_plm_rsh_args", "OMPI_MCA_plm_rsh_args", "HYDRA_LAUNCH_EXTRA_ARGS"),
+        *("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"),
     ),
-    "interface": ("PRTE_MCA_oob_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"),
-    "launcher": ("PRTE_MCA_plm", "OMPI_MCA_plm"),
+    "interface": (
+        *("PRTE_MCA_oob_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"),
+        *("HYDRA_IFACE", "I_MPI_HYDRA_IFACE"),
+    ),
+    "launcher": ("PRTE_MCA_plm", "OMPI_MCA_plm", *_HYDRA_LAUNCHERS),
+    "port_range": (
+        *("MPIEXEC_PORT_RANGE", "MPIEXEC_PORTRANGE", "MPICH_PORT_RANGE", "MPICH_PORTRANGE"),
+        *("MPIR_CVAR_PORT_RANGE", "MPIR_CVAR_PORTRANGE", "I_MPI_PORT_RANGE"),
+    ),
+    "fanout": ("I_MPI_HYDRA_BRANCH_COUNT",),
+    "start_timeout": ("I_MPI_JOB_STARTUP_TIMEOUT",),
 }
 _NO_TREE_VARIABLES = ("PRTE_MCA_plm_ssh_no_tree_spawn", "OMPI_MCA_plm_rsh_no_tree_spawn")
 _OUR_LAUNCHERS = {"ssh": "ssh", "rsh": "ssh", "slurm": "slurm", "fork": "local"}
@@ -37,18 +50,33 @@ def read_settings(options: Mapping[str, Any], environ: Mapping[str, str]) -> Uni
         origin, value = "--" + key.replace("_", "-"), options.get(key)
         if value is None:
             variables = (f"PYRUN_{key.upper()}", *_FOREIGN_VARIABLES.get(key, ()))
-            origin = next(filter(environ.get, variables), "")
+            origin = next((name for name in variables if _counts(name, environ)), "")
             value = environ.get(origin)
-            if origin.endswith("_plm") and value not in _OUR_LAUNCHERS:
-                continue  # A component that only Open MPI has, or a list of those to avoid.
+            if origin == "I_MPI_HYDRA_BRANCH_COUNT" and value in ("0", "-1"):
+                value = MAX_NUMBER  # No tree.
         if value is not None and value != "":
             try:
                 values[field] = convert(value)
-            except (ValueError, TypeError):
+            except (ValueError, TypeError, OverflowError):
                 raise UsageError(f"{origin} cannot be {value!r}.", f"Give {wanted}.") from None
     if any(environ.get(name, "").lower() in ("1", "true", "yes") for name in _NO_TREE_VARIABLES):
         values.setdefault("fanout", MAX_NUMBER)
     return UniverseSettings(**values)
+
+
+def _counts(name: str, environ: Mapping[str, str]) -> bool:
+    """Whether a variable is set, and to something that has a meaning for us."""
+    if not (value := environ.get(name)) or name.startswith("PYRUN_"):
+        return bool(value)
+    if name.endswith("_plm"):  # It may name a component that only Open MPI has, or some to avoid.
+        return value in _OUR_LAUNCHERS
+    if name in _HYDRA_LAUNCHERS:  # Slurm sets them to "slurm" in every job, whatever the hosts.
+        return value in ("ssh", "rsh", "fork")
+    if "HYDRA" in name and name.endswith(("_EXEC", "_EXTRA_ARGS")):  # They may be meant for srun.
+        family = (each for each in _HYDRA_LAUNCHERS if each[0] == name[0])
+        launcher = next(filter(None, map(environ.get, family)), "ssh")
+        return launcher in ("ssh", "rsh") and value != "--external-launcher"
+    return value not in ("0:0", "-1") or name == "I_MPI_HYDRA_BRANCH_COUNT"
 
 
 def to_seconds(value: str | float) -> float:
@@ -101,12 +129,15 @@ def _words(value: str | Iterable[str]) -> list[str]:
     if isinstance(value, str):
         import shlex
 
-        return shlex.split(value)
-    return [word if isinstance(word, str) else str(word) for word in value]
+        value = shlex.split(value)
+    words = list(map(str, value))
+    if b"\0" in os.fsencode("".join(words)):  # Half a surrogate pair raises ValueError too.
+        raise ValueError
+    return words
 
 
 def _command(value: Any) -> list[str]:
-    words = [str(value)] if hasattr(value, "__fspath__") else _words(value)
+    words = [os.fsdecode(value)] if isinstance(value, bytes | os.PathLike) else _words(value)
     if ":" in words:  # Open MPI's agent may be a list to choose from: "ssh : rsh".
         words = words[: words.index(":")]
     if not words:

@@ -10,7 +10,8 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
-from types import CodeType
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -21,7 +22,7 @@ from pyrun.launching.submission import Submission
 from pyrun.mappers.textfile import read_file
 from pyrun.protocol import client
 from pyrun.protocol.errors import LimitError, UsageError
-from pyrun.protocol.job import JobSpec, ShippedFile, portable
+from pyrun.protocol.job import PRELOAD_AUTO, JobSpec, ShippedFile, portable
 from pyrun.protocol.tree import RETURNED
 
 T = TypeVar("T")
@@ -46,9 +47,11 @@ class CallSubmission(Submission[list[T]]):
         super().__init__([getattr(function, "__qualname__", type(function).__name__)], {})
         self.program = _callee_path()
         self._call = _pickled_call(function, args, dict(kwargs))
+        self._imported = _imported_beside(function)
         self._returned: dict[int, list[bytes]] = {}
 
     def complete(self, spec: JobSpec) -> JobSpec:
+        spec = self._take_over_files(spec)  # The ranks may write in the folder of the call.
         source = read_file(self.program, "program that makes calls", MAX_CALL)
         files = [
             ShippedFile(_CALLEE_FILE, 0o600, source, portable(self.program)),
@@ -57,8 +60,9 @@ class CallSubmission(Submission[list[T]]):
         self._call = b""
         name = spec.name or f"{self._args[0]}()"
         spec = spec.replace(ship=[*spec.ship, *files], name=name, want_returned=True)
-        if spec.preload:  # The modules are to be found as the function would find them.
-            modules, path = [*spec.preload, "cloudpickle"], list(map(portable, _own_path()))
+        if spec.asks_to_preload:  # The modules are to be found as the function would find them.
+            found = self._imported if PRELOAD_AUTO in spec.preload else []
+            modules, path = [*spec.preload, *found, "cloudpickle"], list(map(portable, _own_path()))
             spec = spec.replace(preload=modules, preload_path=path)
         return super().complete(spec)
 
@@ -114,11 +118,34 @@ class CallSubmission(Submission[list[T]]):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.definitions: dict[str, object] = {}  # Those of the caller's script that were met.
+
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
+            name = value.__qualname__
+            if vars(sys.modules["__main__"]).get(name) is value:
+                self.definitions[name] = value
         # cloudpickle drops the file's name from code, and tracebacks would not say where it is.
         if type(value) is CodeType:
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
+
+
+def _imported_beside(function: object) -> list[str]:
+    """The modules that the function's own module has imported, or has taken names from."""
+    while isinstance(function, partial):
+        function = function.func
+    names = []
+    for value in list(getattr(function, "__globals__", {}).values()):
+        if issubclass(type(value), ModuleType):
+            names.append(object.__getattribute__(value, "__dict__").get("__name__"))
+        elif issubclass(type(value), type | FunctionType):
+            names.append(getattr(value, "__module__", None))
+    passed_over = sys.stdlib_module_names | {"__main__", "__mp_main__", "pyrun"}
+    modules = dict.fromkeys(name for name in names if isinstance(name, str))
+    return [name for name in modules if name.partition(".")[0] not in passed_over]
 
 
 def _callee_path() -> str:
@@ -133,7 +160,9 @@ def _pickled_call(function: object, args: tuple[Any, ...], kwargs: dict[str, Any
     buffer = io.BytesIO()
     pickle.dump(_surroundings(), buffer)
     try:
-        _Pickler(buffer).dump((function, args, kwargs))
+        pickler = _Pickler(buffer)
+        # The definitions are complete by the time that their turn comes.
+        pickler.dump(((function, args, kwargs), pickler.definitions))
     except Exception as error:
         raise UsageError(
             f"The function or an argument cannot be sent to the ranks: {error}.",

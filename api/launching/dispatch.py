@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from pyrun.client import heads as client
-from pyrun.client.arguments import text
+from pyrun.client.arguments import command_words, text
 from pyrun.client.settings import read_settings
 from pyrun.launching import keywords
 from pyrun.launching.connection import Connection
@@ -31,7 +31,7 @@ class Work(Generic[T]):
 
 
 def program(command: keywords.Command, named: Mapping[str, Any], kind: Any) -> Work[Result[Any]]:
-    argv, given = keywords.command_words(command), keywords.checked(named, kind, "text")
+    argv, given = command_words(command), keywords.checked(named, kind, "text")
     return Work(argv, given, ProgramSubmission(argv, given))
 
 

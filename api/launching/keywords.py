@@ -5,10 +5,11 @@ other jobs.
 """
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
-from pyrun.client.arguments import integer, text
+from pyrun.client.arguments import integer, path, text
 from pyrun.client.request import build_app, build_job
 from pyrun.client.settings import MAX_NUMBER, comma_list, read_warning, to_seconds
 from pyrun.mappers.request import AppPlacementOptions, PlacementOptions, read_placement
@@ -54,6 +55,7 @@ class JobKeywords(HostKeywords, total=False):
     bind_to: str | None
     cpus_per_rank: int | None
     gpus_per_rank: int | None
+    gpus_per_node: int | None
     cpu_list: str | Sequence[int] | None
     rankfile: Path | None
     use_hwthreads: bool
@@ -69,11 +71,14 @@ class JobKeywords(HostKeywords, total=False):
     python: Path | None
     preload: str | Iterable[str]
     ship: Path | Iterable[Path]
+    fetch: Path | Iterable[Path]
+    fetch_limit: int | str | None
     name: str
     name_server: Path | None
     master_addr: str | None
     master_port: int | None
     pmix_library: Path | None
+    pmi_port: bool
     output_pty: bool | None
 
     timeout: float | None
@@ -82,6 +87,9 @@ class JobKeywords(HostKeywords, total=False):
     warn_signal: str | None
     keep_going: bool
     max_restarts: int
+    attach_timeout: float
+    backtrace: bool
+    wrap: str | Iterable[str]
 
 
 class ProgramKeywords(JobKeywords, total=False):
@@ -114,20 +122,11 @@ def checked(keywords: Mapping[str, Any], kind: Any, *also: str) -> dict[str, Any
     return {name: value for name, value in keywords.items() if value is not None}
 
 
-def command_words(command: Command) -> list[str]:
-    if isinstance(command, str | bytes | os.PathLike):
-        raise UsageError(
-            f"The command must be a list of words, not {command!r:.80}.",
-            'Write it as ["./solver", "in.dat"], or as ["sh", "-c", line] for a shell.',
-        )
-    return [_path("command's word", word) for word in command]
-
-
 def job_spec(
     argv: list[str], given: Mapping[str, Any], python: Sequence[str] | None, *, in_universe: bool
 ) -> JobSpec:
     """The request for one program. `python` runs a script.py, unless the keywords name another."""
-    environ = _environment()
+    environ, python = _environment(), python or [sys.executable]
     inherit, ship = given.get("inherit_env", True), given.get("ship", ())
     module = argv[:1] == ["-m"]
     if not isinstance(env := given.get("env", {}), Mapping):
@@ -135,17 +134,17 @@ def job_spec(
     app = build_app(
         argv[module:],
         environ,
-        cwd=_path("directory", given.get("cwd", "")),
+        cwd=path("directory", given.get("cwd", "")),
         env={
-            text("variable's name", name): _path(f"variable {name}", value)
+            text("variable's name", name): path(f"variable {name}", value)
             for name, value in env.items()
         },
         inherit=None if inherit is True else _names("variable", inherit or ()),
         module=module,
-        python=[_path("interpreter", given["python"])] if "python" in given else python,
+        python=[path("interpreter", given["python"])] if "python" in given else python,
     )
     port, timeout = given.get("master_port"), _seconds("timeout", given.get("timeout", 0)) or None
-    return build_job(
+    spec = build_job(
         [app],
         placement(given, environ, in_universe=in_universe),
         environ,
@@ -160,13 +159,24 @@ def job_spec(
         no_env=_names("family of variables", given.get("no_env", ())),
         master_addr=text("master address", given.get("master_addr", "")) or None,
         master_port=None if port is None else integer("master port", port),
-        pmix_library=_path("PMIx library", given.get("pmix_library", "")),
-        name_server=_path("name server's file", given.get("name_server", "")),
+        pmix_library=path("PMIx library", given.get("pmix_library", "")),
+        pmi_port=bool(given.get("pmi_port")),
+        name_server=path("name server's file", given.get("name_server", "")),
         preload=_names("module to preload", given.get("preload", ())),
-        ship=[_path("file to ship", path) for path in _one_or_more(ship)],
+        ship=[path("file to ship", each) for each in _one_or_more(ship)],
+        fetch=[path("pattern to fetch", glob) for glob in _one_or_more(given.get("fetch", ()))],
+        fetch_limit=given.get("fetch_limit"),
         name=text("job's name", given.get("name", "")),
         want_ranks=True,
     )
+    if "attach_timeout" in given:
+        spec = spec.replace(attach_timeout=_seconds("attach_timeout", given["attach_timeout"]))
+    if given.get("wrap") or given.get("backtrace"):
+        from pyrun.client.wraps import with_wraps
+
+        wraps = [text("wrapper", each) for each in _one_or_more(given.get("wrap") or ())]
+        spec = with_wraps(spec, wraps, bool(given.get("backtrace")))
+    return spec
 
 
 def placement(given: Mapping[str, Any], environ: Mapping[str, str], in_universe: bool) -> Placement:
@@ -190,16 +200,18 @@ def _placement_options(
     for name, value in options.items():
         if name in ("use_hwthreads", "oversubscribe"):
             options[name] = bool(value)
-        elif name in ("nnodes", "cpus_per_rank", "gpus_per_rank", "per_node"):
+        elif name in ("nnodes", "cpus_per_rank", "gpus_per_rank", "gpus_per_node", "per_node"):
             word = name == "per_node" and isinstance(value, str)
             options[name] = value if word else integer(f"count {name}", value, 1, MAX_NUMBER)
-        elif name != "cpu_list":
-            options[name] = _path(f"keyword {name}", value)
+        elif name == "cpu_list":
+            options[name] = value if isinstance(value, str) else list(_one_or_more(value))
+        else:
+            options[name] = path(f"keyword {name}", value)
     count = integer("count np", given["np"], 1, MAX_NUMBER) if "np" in given else None
     hosts = [text("host", host) for host in _one_or_more(given.get("hosts", ()))]
     if "hosts" in given and not hosts:
         raise UsageError("The list of hosts is empty.", "Name some, or leave hosts= out.")
-    hostfile = _path("host file", given["hostfile"]) if "hostfile" in given else None
+    hostfile = path("host file", given["hostfile"]) if "hostfile" in given else None
     return PlacementOptions(**options), [AppPlacementOptions(count, hosts or None, hostfile)]
 
 
@@ -225,12 +237,8 @@ def _one_or_more(value: Any) -> Iterable[Any]:
     return [value] if isinstance(value, str | bytes) or not isinstance(value, Iterable) else value
 
 
-def _path(what: str, value: object) -> str:
-    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else text(what, value)
-
-
 def _seconds(name: str, value: Any) -> float:
     try:
         return to_seconds(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise UsageError(f"{name} cannot be {value!r:.80}.", "Give a time in seconds.") from None

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.outcome import Attempt, RankOutcome, rank_outcomes
-from pyrun.protocol.phrases import headline
+from pyrun.protocol.phrases import headline, last_words
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure
 from pyrun.protocol.tree import STDERR, STDOUT
@@ -104,6 +104,9 @@ def _cause(result: Result[Any]) -> str:
     what = headline(failure, result.job).replace("The job", "it", 1)
     message = f"The job failed with status {result.returncode}{': ' * bool(what)}{what}."
     message = f"{message} {failure.detail}".rstrip()
-    if last := failure.tail.decode(errors="replace").strip().rpartition("\n")[2]:
+    last = last_words(failure)
+    if reason := failure.reason:
+        message += f" Rank {reason.rank} wrote to {reason.stream}: {last[:300]!r}."
+    elif last:
         message += f" Its last line on stderr was {last[-300:]!r}."
     return message

@@ -7,9 +7,10 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, Generic, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TextIO, TypeVar
 
 from pyrun.client.arguments import integer
+from pyrun.client.request import directory_if_any
 from pyrun.client.tracker import JobTracker
 from pyrun.launching.results import Piece, Result, build_result
 from pyrun.protocol import client
@@ -18,6 +19,9 @@ from pyrun.protocol.job import JobSpec
 from pyrun.protocol.phrases import note_text
 from pyrun.protocol.record import Record
 from pyrun.protocol.tree import STDERR, STDOUT
+
+if TYPE_CHECKING:
+    from pyrun.client.transfers import Transfers
 
 T = TypeVar("T")
 
@@ -83,9 +87,11 @@ class Submission(Generic[T]):
         self._streams = {STDOUT: sys.stdout, STDERR: sys.stderr}
         self._decoders: dict[tuple[int, int, int], codecs.IncrementalDecoder] = {}
         self._error: Exception | None = None
+        self._transfers: Transfers | None = None
 
     def complete(self, spec: JobSpec) -> JobSpec:
         """The request, with what depends on where the output goes."""
+        spec = self._take_over_files(spec) if spec.shipping and not self._transfers else spec
         if self._captured is None:
             try:
                 columns, rows = os.get_terminal_size(self._streams[STDOUT].fileno())
@@ -93,6 +99,12 @@ class Submission(Generic[T]):
             except (OSError, ValueError, AttributeError):
                 pass
         return spec
+
+    def _take_over_files(self, spec: JobSpec) -> JobSpec:
+        from pyrun.client.transfers import Transfers
+
+        self._transfers = Transfers(spec, directory_if_any(os.environ))
+        return self._transfers.spec
 
     def attach(self, ticket: int, send: Callable[[Record], None]) -> None:
         self._tracker = JobTracker(ticket)
@@ -106,6 +118,8 @@ class Submission(Generic[T]):
         tracker = self._tracker
         try:
             tracker.feed(message)
+            if self._transfers:
+                self._transfers.feed(message, self.future._tell)
             while tracker.wants_input:
                 start = tracker.input_position
                 tracker.give_input(bytes(self._input[start : start + client.STDIN_CHUNK]))
@@ -122,6 +136,10 @@ class Submission(Generic[T]):
             self.interrupt(signal.SIGTERM)
 
     def finish(self, outcome: client.Finished | Exception) -> None:
+        if self._transfers:
+            self._transfers.close()
+            for note in self._transfers.whereabouts() if isinstance(outcome, Exception) else ():
+                say(note_text(note))
         if isinstance(outcome, client.Finished):
             self._tracker.feed(outcome)
             for result, _ in self._tracker.attempts:
@@ -187,6 +205,8 @@ def say(text: str) -> None:
 def _input_bytes(data: Any) -> memoryview:
     try:
         return memoryview(data.encode() if isinstance(data, str) else data).cast("B")
+    except UnicodeError:
+        raise UsageError("The input holds half a surrogate pair.", "Give it as bytes.") from None
     except TypeError:
         raise UsageError(
             f"The input must be str or bytes, not {data!r:.80}.", "Read a file's content first."

@@ -3,13 +3,12 @@
 import _socket
 import _thread
 import os
-import sys
 from collections.abc import Mapping
 
 from pyrun.protocol import local
 from pyrun.protocol.admission import Password
 from pyrun.protocol.channel import Channel
-from pyrun.protocol.errors import DisconnectedError, UsageError
+from pyrun.protocol.errors import AccessError, DisconnectedError, UsageError
 from pyrun.rank.link import BlockingRpc
 from pyrun.rank.me import Rank
 
@@ -55,11 +54,6 @@ def identity() -> dict[str, str]:
     """The variables that say who this rank is."""
     environ = dict(os.environ)
     if is_alone(environ):
-        if "_pyrun.warm" in sys.modules:
-            raise UsageError(
-                "pyrun.init() was called by a preloaded module, before there were any ranks.",
-                "Call it in a function, or in the program itself.",
-            )
         _refuse_other_launchers(environ, tuple(_OTHER_LAUNCHERS), "1")
         if environ.get("PYRUN_SIZE", "1") != "1":
             raise _missing(local.RANK_SOCKET_VARIABLE)
@@ -89,11 +83,17 @@ def connect(environ: Mapping[str, str]) -> tuple[_socket.socket, Password]:
         access = local.RankAccess(rank_access())
     else:
         access = local.RankAccess(environ[local.RANK_SOCKET_VARIABLE])
-    connection = local.connect("node", access.node)
+    try:
+        connection = local.connect("node", access.node)
+    except AccessError:
+        raise AccessError(
+            f"Rank {environ['PYRUN_RANK']} runs as another user than its node daemon.",
+            "Run the container as yourself: podman --userns=keep-id, or docker --user $(id -u).",
+        ) from None
     if connection is None:
         raise DisconnectedError(
             f"Rank {environ['PYRUN_RANK']} cannot reach its node daemon: the job is over, or this "
-            "process runs as another user or in another network namespace.",
+            "process runs in another network namespace.",
             "Give a container the host's network; outside a job, unset the PYRUN_ variables.",
         )
     return connection, Password(access.password)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from pyrun.client.arguments import integer, several, text
+from pyrun.client.arguments import command_words, integer, path, several, text
 from pyrun.client.request import build_app
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.hostlist import expand
@@ -17,23 +17,14 @@ def spawn_request(
     env: Mapping[str, str],
     cwd: str | os.PathLike[str] | None,
 ) -> Spawn:
-    if isinstance(argv, str | bytes | os.PathLike):
-        raise UsageError(
-            f"The command must be a list of words, not {argv!r:.80}.",
-            'Write it as ["worker.py", "--fast"].',
-        )
     if not isinstance(env, Mapping):
         raise UsageError(f"The environment must be a dict of variables, not {env!r:.80}.")
     app = build_app(
-        [_path("command's word", word) for word in several("command", argv)],
+        command_words(argv),
         os.environ,
-        cwd=None if cwd is None else _path("directory", cwd),
+        cwd=None if cwd is None else path("directory", cwd),
         env={text("variable's name", name): text("variable", env[name]) for name in env},
     )
     listed = expand(hosts) if isinstance(hosts, str) else several("hosts", hosts)
     named = [text("host", host) for host in listed]
     return Spawn([app], [integer("number of ranks", np, 1, 1 << 31)], [named])
-
-
-def _path(what: str, value: object) -> str:
-    return text(what, os.fspath(value) if isinstance(value, os.PathLike) else value)

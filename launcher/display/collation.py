@@ -122,7 +122,8 @@ class CollatingScreen(Screen):
     def begin(self, family_number: int, job_map: JobMap) -> None:
         self._jobs[family_number] = job_map, sum(map(self._display.shows, range(job_map.size)))
 
-    def write(self, printed: Printed, family_number: int) -> None:
+    def write(self, printed: Printed, family_number: int, label: bytes = b"") -> None:
+        """The label is left out, since it would make all ranks differ."""
         if not self._display.shows(printed.rank):
             return
         self._last = time.monotonic()

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Iterator
 
 from pyrun.launcher.display.messages import STDERR, painted, printable, wrapped, write_text
-from pyrun.protocol.phrases import deed, headline, name_hosts, ranks_on
+from pyrun.protocol.phrases import deed, headline, name_hosts, ranks_on, signal_name
 from pyrun.protocol.report import Failure, JobResult, RankExit
 
 _TAIL_LINES = 6
@@ -24,19 +24,57 @@ _CHAINED = ("During handling of the above exception", "The above exception was t
 
 
 def show_failure(result: JobResult, grace: float) -> None:
+    if result.stacks:
+        from pyrun.launcher.display.stack_report import show_stacks
+
+        show_stacks(result)
     cause, *later = result.failures
     title = headline(cause, result.job)
     first = f"pyrun: {title}." if title else f"pyrun: {cause.detail}"
     lines = [painted(line, "alarm", STDERR) for line in _prose(first, "")]
     for text in cause.detail if title else "", cause.remedy:
         lines += _prose(text)
-    lines += _quoted(_tail(cause))
+    if not (cause.reason and cause.kind == "abort"):  # Else that is only MPI's banner.
+        lines += _quoted(_tail(cause))
+    lines += _reason(cause, result.job)
+    lines += _crash(result)
     for text in (*_alike(result), *_later(result, later), *_stopped(result, grace)):
         lines += _prose(text)
     if len(lines) > _SCREENFUL and title:
         again = _prose(f"pyrun: The cause, as above: {title}.", "")
         lines += [painted(line, "alarm", STDERR) for line in again]
     write_text("".join(f"{line}\n" for line in lines))
+
+
+def _reason(cause: Failure, job: int) -> list[str]:
+    if not (reason := cause.reason):
+        return []
+    intro = f"Its {reason.stream} ended with:"
+    if reason.rank != cause.ranks[0]:
+        who = ranks_on([reason.rank], [reason.host], reason.job, job)
+        intro = f"At that time, {who} wrote to {reason.stream}:"
+    return _prose(intro) + _quoted(_lines_of(reason.text.encode()))
+
+
+def _crash(result: JobResult) -> list[str]:
+    cause = result.failures[0]
+    if not (crash := cause.crash):
+        return []
+    from pyrun.launcher.display.page import Page
+    from pyrun.launcher.display.stack_report import write_frames
+
+    page = Page(STDERR)
+    if crash.frames:
+        what = "Its stack"
+        if crash.signal and crash.signal != cause.signal:
+            what = f"The stack at its {signal_name(crash.signal)}"
+        page.text(f"{what} (most recent call last):", 2)
+        write_frames(page, crash.frames)
+    if crash.core:
+        page.text(f"Its core file is {crash.core}", 2, hang=2)
+    if crash.note:
+        page.text(crash.note, 2, hang=2)
+    return str(page).splitlines()
 
 
 def _alike(result: JobResult) -> Iterator[str]:
@@ -53,7 +91,8 @@ def _later(result: JobResult, failures: list[Failure]) -> Iterator[str]:
         if len(failure.ranks) > 1 and failure.kind != "node":
             who = ranks_on(failure.ranks, failure.hosts, failure.job, result.job)
             what = f"{who} {deed(failure, plural=True)}"
-        words = failure.detail or next(reversed(_lines_of(failure.tail)), "").strip()
+        words = failure.detail or next(reversed(_tail(failure)), "").strip()
+        words = "" if failure.crash and failure.crash.where else words
         text = ": ".join(filter(None, (what, _clipped(words, 120)))) + "." * (not words)
         text = text if what else text.replace("The", "the", 1)
         yield f"{_duration(failure.time - result.failures[0].time)} later, {text}"
@@ -100,7 +139,7 @@ def _whom(result: JobResult, chosen: Callable[[int, RankExit], bool]) -> str:
 
 def _tail(failure: Failure) -> list[str]:
     """The last lines of the first rank's stderr, from the start of a traceback that ends them."""
-    lines = _lines_of(failure.tail)
+    lines = _lines_of(failure.crash.words if failure.crash else failure.tail)
     if failure.kind == "exception":
         return lines
     start = max(len(lines) - _TAIL_LINES, 0)

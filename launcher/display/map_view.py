@@ -32,10 +32,11 @@ _LINES_IN_A_WRITE = 1024
 _REMEMBERED = 4096
 
 
-def show_map(jobmap: JobMap, topologies: Topologies, stream: int) -> None:
+def show_map(jobmap: JobMap, topologies: Topologies, stream: int, style: str) -> None:
     """Draw each kind of node once. One whose topology is not known gets only its heading."""
     width = max(40, shutil.get_terminal_size().columns)
-    lines = [f"{counted(jobmap.size, 'rank')} on {counted(len(jobmap.hosts), 'node')}"]
+    size, nodes = counted(jobmap.size, "rank"), counted(len(jobmap.hosts), "node")
+    lines = [f"{size} on {nodes}, in the style of {style}"]
     if len(jobmap.app_sizes) > 1:
         ends = list(accumulate(jobmap.app_sizes))
         for app, (first, end) in enumerate(zip([0, *ends], ends, strict=False)):
@@ -101,7 +102,9 @@ def _picture(seats: list[Seat], topology: Topology, width: int) -> Iterator[str]
             yield f"{title:<{margin - 5}}core {top}".rstrip()
             yield f"{'rank ':>{margin}}{bottom}".rstrip()
             title = ""
-    if seats[0].gpus:
+    if seats[0].gpus and len(seats) > 1 and seats[0].gpus == seats[1].gpus:
+        yield f" GPUs of all ranks: {_gpu_names(seats[0].gpus, topology)}"
+    elif seats[0].gpus:
         given = (f"rank {seat.rank}: {_gpu_names(seat.gpus, topology)}" for seat in seats)
         yield from _wrapped(" GPUs ", list(given), width)
 
@@ -205,9 +208,10 @@ def show_allocation(placement: Placement, jobmap: JobMap, stream: int) -> None:
     write_lines(lines, stream)
 
 
-def map_as_json(jobmap: JobMap) -> Iterator[str]:
+def map_as_json(jobmap: JobMap, style: str) -> Iterator[str]:
     """One line for each rank. `gpus` is there if the job has any."""
-    yield f'{{"size": {jobmap.size}, "hosts": {json.dumps(jobmap.hosts)}, "ranks": ['
+    hosts = json.dumps(jobmap.hosts)
+    yield f'{{"size": {jobmap.size}, "style": "{style}", "hosts": {hosts}, "ranks": ['
     listed, last = lru_cache(_REMEMBERED)(lambda text: str(expand_numbers(text))), jobmap.size - 1
     quoted = lru_cache(_REMEMBERED)(json.dumps)
     for rank, (host, cpus, gpus) in enumerate(_in_rank_order(jobmap)):

@@ -66,11 +66,11 @@ def _show(
 ) -> None:
     stream = STDOUT if display.dry_run else STDERR  # A job's stdout is its own.
     if display.json:
-        map_view.write_lines(map_view.map_as_json(jobmap), stream)
+        map_view.write_lines(map_view.map_as_json(jobmap, placement.policy.defaults), stream)
         return
     if display.display_allocation:
         map_view.show_allocation(placement, jobmap, stream)
     if display.display_map or display.dry_run:
-        map_view.show_map(jobmap, topologies, stream)
+        map_view.show_map(jobmap, topologies, stream, placement.policy.defaults)
     if display.report_bindings:
         map_view.show_bindings(jobmap, topologies, stream)

@@ -8,10 +8,10 @@ import errno
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from pyrun.launcher.display.claim import Claim, every_second
 from pyrun.launcher.display.messages import STREAM_NAMES, WriteError, say, write_all
+from pyrun.orted.system.claim import Claim, every_second
 from pyrun.protocol.client import Printed
 from pyrun.protocol.errors import LimitError
 
@@ -41,7 +41,7 @@ class Files:
         self._most_open = min(_OPEN_FILES, os.sysconf("SC_OPEN_MAX") // 2)
         self._lock = threading.Lock()
         self._mark = b""
-        self._size = 0  # Of the job, from its launch on.
+        self._ranks: Sequence[int] = ()  # Of the job, from its launch on.
         self._confirmed = False  # Its ranks are known to run.
         self._earlier = ""  # The folder that an earlier run's files went to.
         self._astray = False  # Some output is in a file without a name.
@@ -53,7 +53,7 @@ class Files:
             self._top = folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
             os.makedirs(folder, exist_ok=True)
             # Before the launch, or a pyrun among the ranks could be first.
-            self._claim = Claim(self._top)
+            self._claim = Claim(f"{self._top}/.pyrun-claim")
             self._folder = self._top if self._claim.take() else ""
         except OSError as error:
             raise self._error(folder, error) from None
@@ -63,20 +63,22 @@ class Files:
             self._claim.release()
             raise
 
-    def begin(self, family_number: int, size: int, restart: str = "") -> None:
+    def begin(self, family_number: int, ranks: Sequence[int], restart: str = "") -> None:
         """A job is launched. `restart` says which one this is, if any."""
         with self._lock:
             try:
-                if family_number == 1 and not self._size:
-                    self._size = size
+                if not ranks:  # A copy that is a spare.
+                    return
+                if family_number == 1 and not self._ranks:
+                    self._ranks = ranks
                     self._move_in()
-                    self._add(_names(1, min(size, _EARLY_RANKS)))
+                    self._add(_names(1, ranks[:_EARLY_RANKS]))
                     return
                 self._confirm()
-                self._add(_names(family_number, size))
+                self._add(_names(family_number, ranks))
                 if restart:
                     self._mark = f"--- pyrun: {restart} ---\n".encode()
-                    for name in _names(1, size):
+                    for name in _names(1, ranks):
                         if self._logs[name].size:
                             self._append(name, b"")
             except OSError as error:
@@ -95,17 +97,17 @@ class Files:
         """Put every file in its place, or the folder back as it was if the job never started."""
         with self._lock:
             try:
-                if self._size and (started or self._confirmed):
+                if self._ranks and (started or self._confirmed):
                     self._confirm()
                     self._mend()
-                elif self._size:
+                elif self._ranks:
                     self._move_out()
                 while self._open:
                     os.close(self._open.popitem()[1])  # NFS tells of a full disk only now.
             except OSError as error:
                 raise self._error(error.filename or self._folder, error) from None
             finally:
-                self._size = 0
+                self._ranks = ()
                 self._claim.release()
 
     def tell_of_repairs(self, make_room: Callable[[], None]) -> None:
@@ -135,7 +137,7 @@ class Files:
     def _confirm(self) -> None:
         if not self._confirmed:
             self._confirmed = True
-            self._add(_names(1, self._size))
+            self._add(_names(1, self._ranks))
             if os.path.isdir(self._earlier):  # The job may have removed it already.
                 say(f"An earlier run's output is now in {self._shown(self._earlier)}.")
 
@@ -224,7 +226,7 @@ class Files:
     def _tend(self) -> None:
         """So that a kill loses little. It waits until the job has left the folder at rest."""
         with self._lock:
-            if not self._size or not self._logs:
+            if not self._ranks or not self._logs:
                 return
             before, self._changed = self._changed, os.stat(self._top).st_mtime_ns
             sample = next(iter(self._logs)), *list(self._open)[-1:]
@@ -287,8 +289,8 @@ def _name(family_number: int, rank: int, stream: int) -> str:
     return f"job.{family_number}/" * (family_number > 1) + f"rank.{rank}.{STREAM_NAMES[stream]}"
 
 
-def _names(family_number: int, size: int) -> Iterator[str]:
-    return (_name(family_number, rank, stream) for rank in range(size) for stream in STREAM_NAMES)
+def _names(family_number: int, ranks: Sequence[int]) -> Iterator[str]:
+    return (_name(family_number, rank, stream) for rank in ranks for stream in STREAM_NAMES)
 
 
 def _files_in(folder: str, jobs: bool = True) -> Iterator[str]:

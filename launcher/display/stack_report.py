@@ -16,7 +16,7 @@ _IN_BRIEF = 8  # this many by their innermost call, and the rest are counted.
 _DEPTH = 8
 _THREADS = 3
 _PLACES = {"a barrier": "the barrier", "an MPI barrier": "the barrier of MPI_Init or MPI_Finalize"}
-_LIBRARY_FOLDER = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3[.\w]*)/")
+_LIBRARY_FOLDER = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3[.\w]*|usr/include)/")
 
 
 def show_stacks(result: JobResult) -> None:
@@ -64,8 +64,7 @@ def _write_group(page: Page, group: StackGroup, above: list[Frame]) -> None:
     facts = filter(None, (group.program, pid, " or ".join(group.states)))
     page.blank()
     page.text(f"{who}: {', '.join(facts)}", 2, hang=4, style="strong")
-    for line, indent, style in _frame_lines(group.frames, above):
-        page.line(line, indent, style, keep_end=indent == 4)
+    write_frames(page, group.frames, above)
     of_whom = f" of rank {group.ranks[0]}" if several else ""
     for thread in group.threads[:_THREADS]:
         own = [frame for frame in thread if not _LIBRARY_FOLDER.match(frame.file)]
@@ -76,6 +75,12 @@ def _write_group(page: Page, group: StackGroup, above: list[Frame]) -> None:
         page.text(group.note, 4)
 
 
+def write_frames(page: Page, frames: Sequence[Frame], above: Sequence[Frame] = ()) -> None:
+    """`above` is a stack that has been shown, whose calls need not be repeated."""
+    for line, indent, style in _frame_lines(frames, above):
+        page.line(line, indent, style, keep_end=indent == 4)
+
+
 def _frame_lines(frames: Sequence[Frame], above: Sequence[Frame]) -> Iterator[tuple[str, int, str]]:
     """The innermost calls, and of the outer ones always the last that is the user's own."""
     same = [_place(ours) == _place(theirs) for ours, theirs in zip(frames, above, strict=False)]
@@ -84,6 +89,7 @@ def _frame_lines(frames: Sequence[Frame], above: Sequence[Frame]) -> Iterator[tu
     if start:
         yield f"({counted(start, 'call')} as in the first stack)", 4, "faint"
     own = [at for at, frame in enumerate(frames) if frame.source and _is_users(frame)]
+    own = own or [at for at, frame in enumerate(frames) if frame.line and _is_users(frame)]
     shown = {*own[-_DEPTH // 2 :], *range(len(frames))[-_DEPTH // 2 :]}
     if len(frames) - start <= _DEPTH:
         shown = set(range(len(frames)))
@@ -106,7 +112,7 @@ def _place(frame: Frame) -> str:
         return f"{frame.function} ({library})" if library else frame.function
     path = _LIBRARY_FOLDER.sub("", os.path.normpath(frame.file))
     try:
-        path = path.removeprefix(os.getcwd().rstrip("/") + "/")
+        path = path.removeprefix(os.getcwd() + "/")  # In /, as under --slurm-job, it stays whole.
     except OSError:
         pass  # Our directory has been removed.
     return f"{path}:{frame.line} in {frame.function}"

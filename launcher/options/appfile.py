@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Iterator
 
 from pyrun.launcher.options.reader import OptionReader, Section
+from pyrun.launcher.options.refusals import Refusals
 from pyrun.mappers.textfile import read_file
 from pyrun.protocol.errors import UsageError
 
@@ -41,7 +42,12 @@ def read_app_file(path: str, reader: OptionReader) -> None:
 
 def _read_line(words: list[str], reader: OptionReader, first: Section | None) -> None:
     known = len(reader.sections) - bool(first)
-    reader.read(words, first)
+    earlier, reader.refusals = reader.refusals, Refusals()
+    try:
+        reader.read(words, first)
+        reader.refusals.check()
+    finally:
+        reader.refusals = earlier
     if reader.options.get("help") or reader.options.get("version"):
         raise UsageError("--help and --version belong on the command line.", "Remove it.")
     for section in reader.sections[known:]:

@@ -5,45 +5,36 @@ That includes click, which takes longer to import than a resident universe takes
 """
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from pyrun.client.request import absolute, build_app, build_job
 from pyrun.client.settings import comma_list, read_settings, read_warning
 from pyrun.launcher.invocation import DisplayOptions, Invocation
-from pyrun.launcher.options.all_flags import FLAGS
+from pyrun.launcher.options.all_flags import FLAGS, STYLES
+from pyrun.launcher.options.copies import read_copies
 from pyrun.launcher.options.daemon_flags import DAEMON_FLAGS
+from pyrun.launcher.options.debugging_flags import with_debuggers
+from pyrun.launcher.options.descriptors import descriptor_words, with_batch_log
 from pyrun.launcher.options.environment_flags import (
     app_variables,
     inherited_names,
     job_variables,
-    mca_variables,
 )
+from pyrun.launcher.options.openmpi import Parameters, read_parameters
 from pyrun.launcher.options.placement_flags import placement_options, read_showing
 from pyrun.launcher.options.reader import OptionReader, Options
-from pyrun.launcher.options.torchrun import apply_torchrun
+from pyrun.launcher.options.styles import OURS, choose_style
+from pyrun.launcher.options.sweep_flags import SWEEP_FLAGS
+from pyrun.launcher.options.torch_programs import LAUNCH, is_script, unwrapped, with_local_rank
+from pyrun.launcher.options.torchrun import LONG_NAMES, TORCHRUN
 from pyrun.mappers.request import read_placement
-from pyrun.mappers.slurm_step import is_task
 from pyrun.protocol.errors import UsageError
 from pyrun.protocol.job import STDIN_ALL, STDIN_NONE, App, JobSpec, initial_environment
+from pyrun.protocol.placement import Placement
+from pyrun.protocol.settings import UniverseSettings
 
 COMPLETE_VARIABLE = "_PYRUN_COMPLETE"
-
-# Open MPI's variables, which --mca sets too, and the flag that each gives a value to.
-_MCA_FLAGS = {
-    "OMPI_MCA_orte_abort_on_non_zero_status": "--kill-on-bad-exit",
-    "OMPI_MCA_orte_tag_output": "--tag-output",
-    "OMPI_MCA_orte_timestamp_output": "--timestamp-output",
-    "OMPI_MCA_orte_output_filename": "--output-dir",
-    "OMPI_MCA_orte_rankfile": "--rankfile",
-    "OMPI_MCA_rmaps_rank_file_path": "--rankfile",
-    "OMPI_MCA_rmaps_base_ranking_policy": "--rank-by",
-    "PRTE_MCA_rmaps_default_ranking_policy": "--rank-by",
-    "OMPI_MCA_rmaps_base_no_oversubscribe": "--nooversubscribe",
-    "OMPI_MCA_rmaps_base_display_map": "--display-map",
-    "OMPI_MCA_hwloc_base_cpu_list": "--cpu-list",
-    "OMPI_MCA_hwloc_base_use_hwthreads_as_cpus": "--use-hwthread-cpus",
-    "OMPI_MCA_hwloc_base_report_bindings": "--report-bindings",
-}
 
 
 def _print(text: str) -> None:
@@ -54,8 +45,11 @@ def parse(
     argv: Sequence[str],
     environ: Mapping[str, str] | None = None,
     write: Callable[[str], None] = _print,
+    command: str | None = None,
 ) -> Invocation:
-    """What the words after `pyrun` ask for. `environ` is by default what this process was given.
+    """What the words after `pyrun` ask for.
+
+    `environ`, and the `command` that pyrun was called by, are by default this process's.
 
     Raises UsageError, or SystemExit after completions, or after giving `write` the help or version.
     """
@@ -65,23 +59,66 @@ def parse(
         from pyrun.launcher.options.help import FlagCommand
 
         raise SystemExit(FlagCommand(FLAGS, write).complete(COMPLETE_VARIABLE, instruction))
-    reader = OptionReader(FLAGS)
+    name = TORCHRUN.command if command == LAUNCH else os.path.basename(command or sys.argv[0])
+
+    def style_of(reader: OptionReader) -> str:
+        return choose_style(STYLES, reader, environ, name)
+
+    reader = OptionReader(FLAGS, lambda reader: style_of(reader) == TORCHRUN.name, LONG_NAMES)
     reader.read(argv)
+    if command != LAUNCH and (module_line := unwrapped(argv, reader)):
+        words, module = module_line
+        return parse(words, environ, write, LAUNCH if module == LAUNCH else TORCHRUN.command)
     if reader.options.get("help") or reader.options.get("version"):
         from pyrun.launcher.options.help import FlagCommand
 
         FlagCommand(FLAGS, write).main(argv, "pyrun", max_content_width=100)
 
-    _read_programs(reader)
-    _read_output_words(reader)
+    try:
+        _read_programs(reader)
+    except UsageError as error:
+        reader.refusals.add(error)
+        raise reader.refusals.as_one() from None
+    reader.style = style_of(reader)
+    for word in reader.cut_short if reader.style != TORCHRUN.name else ():
+        from pyrun.launcher.options.foreign_flags import unknown_flag
+
+        reader.refusals.add(unknown_flag(word, FLAGS))
+    with reader.refusals:
+        _read_output_words(reader)
+    if "SLURM_JOB_ID" in environ and not reader.typed.keys().isdisjoint(("-c", "-N", "-x")):
+        from pyrun.launcher.options.srun_letters import check_letters
+
+        check_letters(reader, environ)
     typed = dict(reader.spelled)
     reader.read_variables(environ)
-    _read_other_launchers_variables(reader, environ)
-    if is_task(environ):
-        from pyrun.launcher.options.slurm_tasks import settle_copies
+    parameters = read_parameters(reader, environ)
+    for style in STYLES:
+        if style.translate:
+            with reader.refusals:
+                style.translate(reader, environ)
+    with reader.refusals:
+        reader.options["meeting"] = read_copies(reader, environ)
+    for style in STYLES:
+        if style.apply and style.name == reader.style:
+            with reader.refusals:
+                style.apply(reader, environ)
+    if command == LAUNCH and not reader.options.get("use_env"):
+        reader.options["local_rank_argument"] = True
+    with reader.refusals:
+        invocation = _invocation(reader, typed, environ, parameters)
+        for style in STYLES:
+            if style.finish:
+                invocation = style.finish(invocation, reader, environ)
+        if "SLURM_JOB_ID" in environ:
+            invocation = with_batch_log(invocation)
+        if "np_template" in reader.options or any(flag.key in typed for flag in SWEEP_FLAGS):
+            from pyrun.launcher.options.sweeps import with_sweep
 
-        settle_copies(reader, environ)
-    return _invocation(reader, typed, environ)
+            invocation = with_sweep(invocation, reader, typed, environ)
+    reader.refusals.errors = list(map(parameters.explained, reader.refusals.errors))
+    reader.refusals.check()
+    return invocation
 
 
 def _read_programs(reader: OptionReader) -> None:
@@ -121,36 +158,39 @@ def _read_output_words(reader: OptionReader) -> None:
             )
 
 
-def _read_other_launchers_variables(reader: OptionReader, environ: Mapping[str, str]) -> None:
-    apply_torchrun(reader, environ)
-    if environ.get("MPIEXEC_TIMEOUT") not in (None, "-1"):
-        reader.default("--timeout", "MPIEXEC_TIMEOUT", environ["MPIEXEC_TIMEOUT"])
-    # What a rank inherits, such as a rank file, was meant for the job around it.
-    inherited = {} if "OMPI_COMM_WORLD_RANK" in environ else environ
-    given = {**inherited, **mca_variables(reader.options)}
-    for variable, name in _MCA_FLAGS.items():
-        overruled = name == "--nooversubscribe" and "oversubscribe" in reader.spelled
-        if variable in given and not overruled:
-            reader.default(name, variable, given[variable])
-
-
 def _invocation(
-    reader: OptionReader, typed: Mapping[str, str], environ: Mapping[str, str]
+    reader: OptionReader,
+    typed: Mapping[str, str],
+    environ: Mapping[str, str],
+    parameters: Parameters,
 ) -> Invocation:
     options = reader.options
-    universe = options.get("universe") or None
+    universe, meeting = options.get("universe") or None, options.get("meeting")
     if universe:
-        _refuse_daemon_flags(typed, reader.spelled["universe"])
-    steering = {**environ, **mca_variables(options)}
-    settings = read_settings(options, steering)
-    display = _display(options, typed)
-    placing = placement_options(options, [section.options for section in reader.sections])
-    drawn = display.display_map or (display.dry_run and not display.json)
+        with reader.refusals:
+            _refuse_daemon_flags(typed, reader.spelled["universe"])
+    if reader.style != OURS:
+        options.setdefault("defaults", reader.style)
+    if reader.style == TORCHRUN.name:
+        reader.default("--python", "PYTHON_EXEC", environ.get("PYTHON_EXEC", ""))
+    steering = parameters.steering
+    # Each part that is refused has a stand-in, so that the others are still looked at.
+    settings, display, placement = UniverseSettings(), DisplayOptions(), Placement()
+    with reader.refusals:
+        settings = read_settings(options, steering)
+    with reader.refusals:
+        display = _display(options, typed)
+    with reader.refusals:
+        placing = placement_options(options, [section.options for section in reader.sections])
+        drawn = display.display_map or (display.dry_run and not display.json)
+        has_nodes = bool(universe or meeting)
+        placement = read_placement(*placing, steering, in_universe=has_nodes, drawn=drawn)
     spec = build_job(
-        _apps(reader, environ, steering, settings.remote_python),
-        read_placement(*placing, steering, in_universe=bool(universe), drawn=drawn),
+        _apps(reader, environ, steering, _python(options, environ) or settings.remote_python),
+        placement,
         environ,
-        terminal=_terminal(),
+        terminal=_terminal(1),
+        error_terminal=_terminal(2),
         stdin=_stdin(options.get("stdin", "0"), reader.spelled.get("stdin", "")),
         timeout=options.get("timeout") or None,
         stall_timeout=options.get("stall_timeout") or None,
@@ -163,19 +203,62 @@ def _invocation(
         master_addr=options.get("master_addr") or None,
         master_port=options.get("master_port"),
         pmix_library=options.get("pmix_library") or None,
+        pmi_port=options.get("pmi_port", False),
         name_server=options.get("name_server", "").removeprefix("file:"),
         preload=comma_list(options.get("preload", ())),
         ship=options.get("ship", ()),
+        fetch=options.get("fetch", ()),
+        fetch_limit=options.get("fetch_limit"),
+        in_files=parameters.in_files,
         name=options.get("name", ""),
         want_map=display.dry_run
         or display.display_map
         or display.report_bindings
         or display.display_allocation,
-        want_ranks=display.report is not None,
+        want_ranks=display.report is not None or display.summary,
+        want_usage=display.report is not None or display.summary,
+        want_profile=display.profile_to is not None,
         want_steps=display.verbose,
         dry_run=display.dry_run,
     )
-    return Invocation(spec, settings, universe, display, options.get("check", False))
+    spec = spec.replace(own_files=descriptor_words(spec.apps))
+    if options.get("wrap") or options.get("backtrace"):
+        from pyrun.client.wraps import describe_wrap, with_wraps
+
+        spec = with_wraps(spec, options.get("wrap", ()), options.get("backtrace", False))
+        for wrap in spec.apps[0].wraps if display.dry_run or display.verbose else ():
+            reader.note(describe_wrap(wrap))
+    spec = with_debuggers(spec, reader)
+    if display.verbose:
+        reader.note(f"The line is read in the style of {reader.style}; --defaults chooses another.")
+    check = options.get("check", False)
+    if meeting and (display.verbose or display.dry_run or check):
+        from pyrun.launcher.options.meeting import describe
+
+        reader.note(describe(meeting))
+    if meeting and (display.dry_run or check):  # Neither waits for the other copies.
+        spec, meeting = spec.replace(placement=placement.replace(nnodes=1, min_nodes=None)), None
+    return Invocation(
+        *(spec, settings, universe, display, check, reader.style, reader.notes),
+        meeting=meeting,
+        secret_file=options.get("secret_file"),
+        standby=options.get("standby", 0.0),
+    )
+
+
+def _python(options: Options, environ: Mapping[str, str]) -> list[str] | None:
+    """The words of --python. A path is from the caller's directory, whatever --wdir says."""
+    if not (text := options.get("python", "").strip()):
+        return None
+    import shlex
+
+    try:
+        program, *args = [text] if os.path.isfile(text) else shlex.split(text)
+    except ValueError:
+        raise UsageError(
+            f"--python cannot be {text!r}.", "Give a command's words, with quoting as in a shell."
+        ) from None
+    return [absolute(program, environ) if "/" in program else program, *args]
 
 
 def _refuse_daemon_flags(typed: Mapping[str, str], joined_by: str) -> None:
@@ -202,18 +285,20 @@ def _apps(
             raise UsageError("-m and --no-python contradict each other.", "Give only one of them.")
         directory = absolute(own["wdir"], environ) if "wdir" in own else None
         moved = {"PWD": directory} if directory and "PWD" in environ else {}
-        apps.append(
-            build_app(
-                section.argv,
-                environ,
-                cwd=directory,
-                env={**moved, **shared, **app_variables(own, environ)},
-                inherit=inherited_names(reader.options, own),
-                module="module" in own,
-                as_is="no_python" in own,
-                python=python,
-            )
+        torch = reader.style == TORCHRUN.name and "no_python" not in own
+        app = build_app(
+            section.argv,
+            environ,
+            cwd=directory,
+            env={**moved, **shared, **app_variables(own, environ)},
+            inherit=inherited_names(reader.options, own),
+            module="module" in own,
+            as_is="no_python" in own,
+            script=torch and is_script(section.argv[0], directory or "."),
+            python=python,
         )
+        numbered = "local_rank_argument" in reader.options
+        apps.append(with_local_rank(app, len(section.argv) - 1) if numbered else app)
     return apps
 
 
@@ -229,6 +314,8 @@ def _display(options: Options, typed: Mapping[str, str]) -> DisplayOptions:
         collate=options.get("collate", False),
         output_ranks=_rank_ranges(options["output_ranks"]) if "output_ranks" in options else None,
         report=options.get("report"),
+        summary=options.get("summary", False),
+        profile_to=options.get("profile_to"),
         verbose=options.get("verbose", False),
         **read_showing(options),
     )
@@ -258,9 +345,9 @@ def _stdin(text: str, name: str) -> int:
     return STDIN_ALL if text.lower() == "all" else STDIN_NONE
 
 
-def _terminal() -> tuple[int, int] | None:
+def _terminal(descriptor: int) -> tuple[int, int] | None:
     try:
-        columns, rows = os.get_terminal_size(1)
+        columns, rows = os.get_terminal_size(descriptor)
     except OSError:
         return None
     return rows, columns

@@ -5,8 +5,8 @@ from pyrun.launcher.options.flags import DAEMONS, Flag
 # fmt: off
 DAEMON_FLAGS = [
     Flag("--launcher -bootstrap", "NAME", topic=DAEMONS, setting=True,
-         help="How to start the daemons: ssh, slurm, local (pretend nodes on this machine) or a "
-              "plug-in. By default, whichever fits."),
+         help="How to start the daemons: ssh, slurm, gridengine, local (simulated nodes on this "
+              "machine) or a plug-in. By default, the job's scheduler and otherwise ssh."),
     Flag("--ssh-command -launcher-exec -bootstrap-exec", "COMMAND", topic=DAEMONS, setting=True,
          help="What to run for ssh. It may hold {host}, and {command} or {argv}: "
               "'kubectl exec -i {host} -- {argv}'."),

@@ -1,4 +1,4 @@
-"""Works out, from -x, -env, --mca and their kin, which variables each program is given."""
+"""Works out, from -x, -env, --mca and the like, which variables each program is given."""
 
 from collections.abc import Iterable, Mapping
 

@@ -17,14 +17,17 @@ PLACEMENT = "Placement and binding"
 PROGRAM = "Programs and their environment"
 OUTPUT = "Input and output"
 FAILURES = "Time limits and failures"
+DEBUGGING = "Debugging and profiling"
+SWEEPS = "Sweeps and detached jobs"
 SHOWING = "Looking before you run"
 DAEMONS = "Reaching other hosts"
-UNIVERSES = "Universes and wire-up"
+COPIES = "One copy of pyrun on each node"
+UNIVERSES = "Running daemons, and connecting ranks"
 COMPATIBILITY = "For other launchers' scripts"
 GENERAL = "General"
 TOPICS = (
-    *(RANKS, HOSTS, PLACEMENT, PROGRAM, OUTPUT, FAILURES),
-    *(SHOWING, DAEMONS, UNIVERSES, COMPATIBILITY, GENERAL),
+    *(RANKS, HOSTS, PLACEMENT, PROGRAM, OUTPUT, FAILURES, DEBUGGING),
+    *(SWEEPS, SHOWING, DAEMONS, COPIES, UNIVERSES, COMPATIBILITY, GENERAL),
 )
 
 # "count" is an int from 1 and "index" one from 0; "seconds" is a float. "file" and "directory"

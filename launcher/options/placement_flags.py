@@ -6,13 +6,14 @@ from typing import Any
 from pyrun.launcher.options.flags import COMPATIBILITY, HOSTS, PLACEMENT, RANKS, SHOWING, Flag
 from pyrun.mappers.options import AppPlacementOptions, PlacementOptions
 from pyrun.protocol.errors import UsageError
+from pyrun.protocol.placement import DEFAULTS
 
 Given = Mapping[str, Any]  # By `Flag.key`.
 
 # Those that `pyorted start` shares.
 HOST_FLAGS = [
     Flag(
-        "--hosts -H --host -hostlist",
+        "--hosts -H --host -hostlist -hosts-group",
         "HOSTS",
         topic=HOSTS,
         per_app=True,
@@ -20,7 +21,7 @@ HOST_FLAGS = [
         help="Run on these hosts: a,b:4,node[01-16]. A count after a colon is that host's slots.",
     ),
     Flag(
-        "--hostfile --machinefile -f",
+        "--hostfile --machinefile -machine -f",
         "FILE",
         topic=HOSTS,
         kind="file",
@@ -46,22 +47,23 @@ PLACEMENT_FLAGS = [
         help="Start N ranks. By default, one for each slot.",
     ),
     Flag(
-        "--per-node -N -ppn --npernode -perhost --nproc-per-node --ntasks-per-node",
+        "--per-node -N -ppn --npernode -perhost -grr --nproc-per-node --ntasks-per-node",
         "N",
         topic=RANKS,
-        help="Put N ranks on each node. N may also be cpu, gpu or auto, as for torchrun.",
+        help="Put N ranks on each node. N may also be cpu, gpu, xpu or auto, as for torchrun.",
     ),
     Flag(
         "--nnodes --nodes",
         "N",
         topic=RANKS,
-        help="Use N of the hosts, and spread the ranks over them.",
+        help="Use N of the hosts, and spread the ranks over them. With MIN:MAX, use as many as "
+        "there are, up to MAX, and start again whenever one is lost or comes back.",
     ),
     Flag("--oversubscribe", topic=RANKS, setting=True, help="Allow more ranks than slots."),
     Flag(
         "--nooversubscribe --no-oversubscribe",
         topic=RANKS,
-        help="Refuse more ranks than slots, even where nobody stated the slots.",
+        help="Refuse more ranks than slots, even on hosts whose slots are just their cores.",
     ),
     *HOST_FLAGS,
     Flag(
@@ -85,18 +87,25 @@ PLACEMENT_FLAGS = [
         "or to none.",
     ),
     Flag(
-        "--cpus-per-rank --cpus-per-proc --cpus-per-task --depth",
+        "--cpus-per-rank --cpus-per-proc --cpus-per-task",
         "N",
         topic=PLACEMENT,
         kind="count",
         help="Bind each rank to N CPUs of its own.",
     ),
     Flag(
-        "--gpus-per-rank",
+        "--gpus-per-rank -gpus-per-proc --gpus-per-task",
         "N",
         topic=PLACEMENT,
         kind="count",
         help="Show each rank N GPUs of its own, the nearest to its CPUs.",
+    ),
+    Flag(
+        "--gpus-per-node",
+        "N",
+        topic=PLACEMENT,
+        kind="count",
+        help="Reserve N GPUs on each node, and show them all to each of its ranks.",
     ),
     Flag(
         "--cpu-list --cpu-set",
@@ -123,21 +132,26 @@ PLACEMENT_FLAGS = [
         "--defaults",
         "WHOSE",
         topic=PLACEMENT,
-        kind=("pyrun", "openmpi"),
+        kind=DEFAULTS,
         setting=True,
-        help="With openmpi, bind unasked and take unstated slots as a limit, as Open MPI does.",
+        help="Follow this launcher's rules: pyrun, openmpi, hydra, pals or torchrun. By "
+        "default, pyrun recognises it by the options that you use.",
     ),
     Flag("--mapper", "NAME", topic=PLACEMENT, help="Use this mapper; 'pyorted info' lists them."),
-    Flag("--dry-run --do-not-launch", topic=SHOWING, help="Show the map, and start nothing."),
+    Flag("--dry-run --do-not-launch", topic=SHOWING, help="Show where the ranks would go."),
     Flag("--json", topic=SHOWING, help="With --dry-run or --check, print JSON."),
     Flag(
         "--topology",
         "SOURCE",
         topic=SHOWING,
         kind="file",
-        help="Take every node to be like an hwloc XML file, or like 'package:2 core:8 pu:2'.",
+        help="Assume this hardware: an hwloc XML file, or 'package:2 core:8 pu:2'. Needs pyhwloc.",
     ),
-    Flag("--display-map", topic=SHOWING, help="Show the map before the launch."),
+    Flag(
+        "--display-map -print-rank-map -display-devel-map",
+        topic=SHOWING,
+        help="Show where the ranks go, before the launch.",
+    ),
     Flag("--report-bindings", topic=SHOWING, help="Show each rank's CPUs before the launch."),
     Flag("--display-allocation", topic=SHOWING, help="Show the hosts and their slots."),
     Flag(
@@ -160,7 +174,6 @@ PLACEMENT_FLAGS = [
     Flag("--bycore", topic=COMPATIBILITY, help="--map-by core."),
     Flag("--bind-to-core", topic=COMPATIBILITY, help="--bind-to core."),
     Flag("--bind-to-socket", topic=COMPATIBILITY, help="--bind-to package."),
-    Flag("--cpu-bind", "HOW", topic=COMPATIBILITY, help="--bind-to none or core; or depth."),
 ]
 
 _MAPPINGS = {
@@ -171,7 +184,6 @@ _MAPPINGS = {
     "bycore": "core",
 }
 _BINDINGS = {"bind_to_core": "core", "bind_to_socket": "socket"}
-_CPU_BIND = {"none": "none", "no": "none", "core": "core", "cores": "core", "depth": "core"}
 _DISPLAYS = {
     "map": "display_map",
     "bind": "report_bindings",
@@ -185,19 +197,16 @@ def placement_options(
     job: Given, apps: Sequence[Given]
 ) -> tuple[PlacementOptions, list[AppPlacementOptions]]:
     """The arguments of `read_placement`, from the flags of the job and of each app."""
-    bind_to = _policy(job, "bind_to", _BINDINGS)
-    cpus_per_rank = job.get("cpus_per_rank")
-    if "cpu_bind" in job:
-        bind_to = _cpu_bind(job["cpu_bind"], bind_to)
-        if bind_to == "none":  # As in PALS, where --depth then binds nothing.
-            cpus_per_rank = None
+    least, most = node_counts(job["nnodes"]) if "nnodes" in job else (None, None)
     options = PlacementOptions(
         map_by=_policy(job, "map_by", _MAPPINGS),
         rank_by=job.get("rank_by"),
-        bind_to=bind_to,
+        bind_to=_policy(job, "bind_to", _BINDINGS),
         per_node=job.get("per_node"),
-        nnodes=_node_count(job["nnodes"]) if "nnodes" in job else None,
-        cpus_per_rank=cpus_per_rank,
+        nnodes=most,
+        min_nodes=least,
+        gpus_per_node=job.get("gpus_per_node"),
+        cpus_per_rank=job.get("cpus_per_rank"),
         gpus_per_rank=job.get("gpus_per_rank"),
         cpu_list=job.get("cpu_list"),
         rankfile=job.get("rankfile"),
@@ -208,6 +217,8 @@ def placement_options(
         mapper=job.get("mapper"),
         allocation=job.get("allocation"),
         topology=job.get("topology"),
+        pinning=job.get("pinning"),
+        fills_hosts=job.get("fills_hosts", False),
     )
     return options, [
         AppPlacementOptions(a.get("np"), a.get("hosts"), a.get("hostfile")) for a in apps
@@ -247,25 +258,12 @@ def _policy(job: Given, key: str, shorthands: Mapping[str, str]) -> str | None:
     return value
 
 
-def _cpu_bind(word: str, bind_to: str | None) -> str:
-    if word.lower() not in _CPU_BIND:
-        raise UsageError(
-            f"--cpu-bind cannot be {word!r}: it takes none, core or depth.",
-            "Use --bind-to LEVEL, --cpus-per-rank N, --cpu-list or --rankfile.",
-        )
-    if bind_to not in (None, _CPU_BIND[word.lower()]):
-        raise UsageError("--cpu-bind and --bind-to contradict each other.", "Keep one of them.")
-    return _CPU_BIND[word.lower()]
-
-
-def _node_count(text: str) -> int:
-    """torchrun's MIN:MAX is a count only if both are the same."""
-    least, colon, most = text.partition(":")
-    if not (least.isascii() and least.isdigit() and len(least) < 10) or (colon and most != least):
-        raise UsageError(
-            f"--nnodes cannot be {text!r}.", "Give one whole number: a job does not grow or shrink."
-        )
-    return int(least)
+def node_counts(text: str, flag: str = "--nnodes") -> tuple[int, int]:
+    """The fewest and the most, from N or MIN:MAX."""
+    counts = text.split(":", 1)
+    if not all(each.isascii() and each.isdigit() and len(each) < 10 for each in counts):
+        raise UsageError(f"{flag} cannot be {text!r}.", "Give a whole number, or MIN:MAX.")
+    return int(counts[0]), int(counts[-1])
 
 
 def _oversubscribe(job: Given) -> bool | None:

@@ -1,7 +1,7 @@
 """`srun pyrun`, in a step of several tasks: each task is a copy of this command.
 
-A line for one node is a job of each copy's own, and runs where srun put it. Any other line
-describes one job for the whole step, and must not run once for each copy.
+These are the lines whose copies do not meet. One for a single node is a job of each copy's own, and
+runs where srun put it. Any other describes the whole job, and must not run once for each copy.
 """
 
 import os
@@ -36,7 +36,8 @@ def settle_copies(reader: OptionReader, environ: Mapping[str, str]) -> None:
             f"This pyrun is task {task} of {tasks} that srun started, and each would run the "
             "whole job.",
             "Leave out srun: pyrun starts the ranks on all of the allocation's nodes by itself. "
-            "For a separate job in each task, add --standalone.",
+            "Or count each node's ranks with --nproc-per-node alone, and give srun one task a "
+            "node. For a separate job in each task, add --standalone.",
         )
 
 

@@ -4,9 +4,16 @@ from typing import Any
 
 from pyrun.protocol.names import Published
 from pyrun.protocol.registry import SegmentSize, SubscriptionState, TriggerState
+from pyrun.protocol.standby import NAME_PREFIX
 from pyrun.protocol.status import JobStatus, NodeStatus, RankUsage, Status
 
 Document = dict[str, Any]
+
+
+def kind(status: Status) -> str:
+    if status.resident:
+        return "resident"
+    return "standby" if status.name.startswith(NAME_PREFIX) else "one-shot"
 
 
 def universe(status: Status) -> Document:
@@ -14,6 +21,7 @@ def universe(status: Status) -> Document:
         "name": status.name,
         "state": status.state,
         "resident": status.resident,
+        "standby": kind(status) == "standby",
         "host": status.host,
         "pid": status.pid,
         "release": status.release,

@@ -14,14 +14,16 @@ from pyrun.protocol.version import PROTOCOL, RELEASE
 @click.command()
 @json_option
 def info(as_json: bool) -> None:
-    """List the mappers, allocation sources and launchers, with those that plug-ins add."""
+    """List the mappers, allocation sources, platforms and launchers, with those of plug-ins."""
     from pyrun.mappers.allocations import ALLOCATIONS
     from pyrun.mappers.mapper import MAPPERS
+    from pyrun.mappers.platforms import PLATFORMS
     from pyrun.orted.launchers import LAUNCHERS
 
     frameworks: dict[str, Framework[Any]] = {
         "mappers": MAPPERS,
         "allocations": ALLOCATIONS,
+        "platforms": PLATFORMS,
         "launchers": LAUNCHERS,
     }
     if as_json:

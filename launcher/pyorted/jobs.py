@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import click
 
 from pyrun.launcher.display.messages import printable, write_text
-from pyrun.launcher.pyorted import documents, universes
+from pyrun.launcher.pyorted import detached, documents, universes
 from pyrun.launcher.pyorted.display import (
     cell,
     duration,
@@ -45,18 +45,22 @@ class Listing(NamedTuple):
     is_flag=True,
     help=f"List all queued jobs, not the first {_QUEUE_SHOWN}.",
 )
+@click.option("--history", is_flag=True, help="List detached jobs, also those that have ended.")
 @json_option
-def ps(universe: str | None, by_rank: bool, whole: bool, as_json: bool) -> None:
+def ps(universe: str | None, by_rank: bool, whole: bool, history: bool, as_json: bool) -> None:
     """List jobs, with their ranks, hosts, pids and states.
 
     With no universe named, those of all your universes and runs on this host.
     """
+    if history:
+        detached.show_history(universe, as_json)
+        return
     most_queued = None if whole or as_json else _QUEUE_SHOWN
     listings = list(universes.survey(universe, lambda head: _list(head, most_queued)))
     if as_json:
         show_json({"jobs": [job for listing in listings for job in _documents(listing)]})
     elif not listings:
-        show(universes.NONE_RUNNING)
+        show(universes.none_running())
     else:
         lines = []
         for listing in listings:

@@ -9,7 +9,7 @@ import click
 
 from pyrun.client import heads as client
 from pyrun.client.settings import read_settings
-from pyrun.launcher.display.messages import STDERR, printable, say, write_text
+from pyrun.launcher.display.startup import await_ready
 from pyrun.launcher.options.daemon_flags import DAEMON_FLAGS
 from pyrun.launcher.options.placement_flags import HOST_FLAGS, placement_options
 from pyrun.launcher.options.reader import Options
@@ -24,16 +24,17 @@ from pyrun.launcher.pyorted.display import (
     table,
 )
 from pyrun.launcher.pyorted.pyrun_flags import CommandWithFlags
+from pyrun.launcher.standby import deputies, short_way
 from pyrun.mappers.mapping import universe_hosts
 from pyrun.mappers.request import read_placement
+from pyrun.orted.inside.descendants import stat_of
 from pyrun.protocol import local
 from pyrun.protocol.channel import Channel
-from pyrun.protocol.client import Create, Ready, Starting, Step
+from pyrun.protocol.client import Create
 from pyrun.protocol.contact import read_contact
 from pyrun.protocol.errors import DisconnectedError, PyrunError, UsageError, WaitTimeoutError
 from pyrun.protocol.hello import OtherProtocolError
 from pyrun.protocol.hostlist import fold
-from pyrun.protocol.notices import Notice
 from pyrun.protocol.phrases import counted
 from pyrun.protocol.status import GetStatus, NodeStatus, Status, StopUniverse
 
@@ -43,11 +44,18 @@ contact_file_option = click.option(
     type=click.Path(dir_okay=False, readable=False),
     help="Admit nodes and clients from other hosts, and write the addresses and the key to FILE.",
 )
+journal_option = click.option(
+    "--journal",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, readable=False),
+    help="Keep the detached jobs in FILE, so that a restarted head has them again.",
+)
 
 
 @click.command(cls=CommandWithFlags, flags=[*HOST_FLAGS, *DAEMON_FLAGS])
 @click.argument("name")
 @contact_file_option
+@journal_option
 @click.option(
     "--log",
     metavar="FILE",
@@ -59,6 +67,7 @@ contact_file_option = click.option(
 def start(
     name: str,
     contact_file: str | None,
+    journal: str | None,
     log: str | None,
     verbose: bool,
     as_json: bool,
@@ -77,6 +86,7 @@ def start(
         detached=True,
         contact_file=contact_file and absolute(contact_file),
         want_steps=verbose,
+        journal=journal and absolute(journal),
     )
     path, descriptor = _open_log(name, log)
     _leave_deleted_directory()
@@ -92,11 +102,20 @@ def start(
                 os.waitpid(pid, 0)
             raise
         found: Status = universes.ask(channel, GetStatus())
+    _keep_deputies(name)
     if as_json:
         show_json(documents.universe(found))
     else:
         slots = counted(sum(node.slots for node in found.nodes), "slot")
         show(f"The universe {name} is ready, with {slots} on {counted(len(found.nodes), 'node')}.")
+
+
+def _keep_deputies(name: str) -> None:
+    """For runs from surroundings like ours, and for as long as the head keeps a connection."""
+    with suppress(PyrunError):  # Runs will load the client themselves.
+        lifeline = client.connect(name).connection.detach()
+        deputies.start(lifeline, short_way.address())
+        os.close(lifeline)
 
 
 def absolute(path: str) -> str:
@@ -135,24 +154,12 @@ def _open_log(name: str, path: str | None) -> tuple[str, int]:
 
 
 def _await_ready(channel: Channel, log: str, verbose: bool) -> None:
-    began, progress = time.time(), os.isatty(STDERR) and not verbose
     try:
-        while not isinstance(message := channel.receive(), Ready):
-            if isinstance(message, Starting) and progress:
-                write_text(f"\rpyorted: starting daemons: {message.up} of {message.total} are up")
-            elif isinstance(message, Notice):
-                say(message.text, "pyorted")
-            elif isinstance(message, Step):
-                write_text(f"pyorted: {message.time - began:7.3f} s  {printable(message.text)}\n")
+        await_ready(channel, verbose, "pyorted")
     except DisconnectedError:
         raise DisconnectedError(
             "The head ended before the universe was ready.", f"Its log is {log}."
         ) from None
-    finally:
-        if progress:
-            write_text("\r\x1b[K")
-    if message.refusal:
-        raise message.refusal.error()
 
 
 @click.command()
@@ -174,14 +181,14 @@ def status(universe: str | None, as_json: bool) -> None:
         right, width = heads.split()[3:], screen_width()
         show(*table(heads, map(_summary, found), right=right, elastic=["UNIVERSE"], width=width))
     else:
-        show(universes.NONE_RUNNING)
+        show(universes.none_running())
 
 
 def _summary(found: Status) -> list[object]:
     up = [node for node in found.nodes if node.state == "up"]
     return [
         found.name,
-        "resident" if found.resident else "one-shot",
+        documents.kind(found),
         found.state,
         len(up),
         sum(node.slots for node in up),
@@ -315,8 +322,8 @@ def _has_other_protocol(name: str) -> bool:
 
 def _await_exit(name: str, pid: int) -> None:
     last_ran = time.monotonic()
-    while (state := _process_state(pid)) not in ("", "Z", "X"):
-        if state not in ("T", "t"):
+    while (fields := stat_of(pid)) and fields[0] not in (b"Z", b"X"):
+        if fields[0] not in (b"T", b"t"):
             last_ran = time.monotonic()
         elif time.monotonic() > last_ran + universes.ANSWER_TIMEOUT:
             raise WaitTimeoutError(
@@ -324,12 +331,3 @@ def _await_exit(name: str, pid: int) -> None:
                 f"Continue it with `kill -CONT {pid}`, or use `pyorted stop --force {name}`.",
             )
         time.sleep(0.005)
-
-
-def _process_state(pid: int) -> str:
-    """The letter that ps shows, or none if it is gone."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as stat:
-            return stat.read().rpartition(b")")[2].strip()[:1].decode()
-    except OSError:
-        return ""

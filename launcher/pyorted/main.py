@@ -7,7 +7,20 @@ import sys
 import click
 
 from pyrun.launcher.display.messages import show_error
-from pyrun.launcher.pyorted import info, jobs, lifecycle, registry, serve, stack, top
+from pyrun.launcher.pyorted import (
+    attach,
+    detached,
+    info,
+    jobs,
+    lifecycle,
+    links,
+    registry,
+    results,
+    secret,
+    serve,
+    stack,
+    top,
+)
 from pyrun.protocol.errors import REFUSED, PyrunError
 from pyrun.protocol.version import RELEASE
 
@@ -27,9 +40,15 @@ class _InOrder(click.Group):
         jobs.ps,
         top.top,
         jobs.kill,
+        detached.wait,
+        detached.logs,
         stack.stack,
+        attach.attach,
         registry.registry,
         registry.names,
+        results.results,
+        links.links,
+        secret.secret,
         info.info,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

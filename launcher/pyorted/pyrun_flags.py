@@ -51,5 +51,6 @@ class CommandWithFlags(click.Command):
             for value in ctx.params.pop(flag.key):
                 reader.read_flag(flag.names[0], value)
         reader.read_variables(os.environ)
+        reader.refusals.check()
         ctx.params["given"] = reader.options | reader.sections[0].options
         return super().invoke(ctx)

@@ -9,7 +9,7 @@ import click
 from pyrun.client.settings import MAX_NUMBER, read_settings
 from pyrun.launcher.options.daemon_flags import DAEMON_FLAGS
 from pyrun.launcher.options.reader import Options
-from pyrun.launcher.pyorted.lifecycle import absolute, contact_file_option
+from pyrun.launcher.pyorted.lifecycle import absolute, contact_file_option, journal_option
 from pyrun.launcher.pyorted.pyrun_flags import CommandWithFlags
 from pyrun.orted import early
 from pyrun.protocol import local
@@ -27,6 +27,7 @@ _HEAD_FLAGS = [f for f in DAEMON_FLAGS if f.key in ("interface", "port_range", "
 @click.command(cls=CommandWithFlags, flags=_HEAD_FLAGS)
 @click.argument("name", required=False)
 @contact_file_option
+@journal_option
 @click.option(
     "--join",
     metavar="FILE",
@@ -47,6 +48,7 @@ _HEAD_FLAGS = [f for f in DAEMON_FLAGS if f.key in ("interface", "port_range", "
 def serve(
     name: str | None,
     contact_file: str | None,
+    journal: str | None,
     join: str | None,
     slots: int | None,
     node_name: str | None,
@@ -66,7 +68,7 @@ def serve(
         typed = click.core.ParameterSource.COMMANDLINE  # Their variables may be set for all hosts.
         _refuse(
             "is for the head, and --join starts a node",
-            {"NAME": name, "--contact-file": contact_file},
+            {"NAME": name, "--contact-file": contact_file, "--journal": journal},
             {"--head-only": head_only, "--names-only": names_only},
             {flag.names[0]: source(flag.key) is typed for flag in _HEAD_FLAGS},
         )
@@ -91,6 +93,7 @@ def serve(
         detached=True,
         contact_file=contact_file and absolute(contact_file),
         names_only=names_only,
+        journal=journal and absolute(journal),
     )
     _serve_head(create, hosts_ranks)
 

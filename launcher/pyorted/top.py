@@ -1,4 +1,4 @@
-"""`pyorted top`: a live view of a universe's nodes, its queue, and what each job uses."""
+"""`pyorted top`: a live view of a universe's nodes, its queue, and what each job or rank uses."""
 
 import os
 import select
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from pyrun.launcher.pyorted import documents, universes
+from pyrun.launcher.pyorted import documents, top_ranks, universes
 from pyrun.launcher.pyorted.display import (
     cell,
     clip,
@@ -31,6 +31,7 @@ from pyrun.protocol.channel import Channel
 from pyrun.protocol.errors import DisconnectedError, UsageError
 
 _FIRST_INTERVAL = 0.5  # CPU use is the difference of two measurements.
+_FIRST_FOR_RANKS = 2.0  # Time in MPI takes some samples.
 _QUEUE_SHOWN = 100
 _QUIT, _SUSPEND = b"qQ\x03\x04\x1c", b"\x1a"
 _STDIN = 0
@@ -45,13 +46,16 @@ class View(NamedTuple):
     node_cpu: dict[str, float]
     job_cpu: dict[int, float]
     job_memory: dict[int, int]
+    ranks: top_ranks.History | None  # With --ranks.
 
 
-def look(head: Channel, before: View | None) -> View:
+def look(head: Channel, before: View | None, watch: float = 0.0) -> View:
+    """With `watch`, also at each rank, which the nodes go on sampling for that many seconds."""
     state = universes.ask(head, status.GetStatus())
     jobs = universes.ask(head, status.ListJobs(_QUEUE_SHOWN))
-    nodes = universes.ask(head, status.MeasureNodes(idle_too=True, ranks=False)).nodes
-    view = View(state, jobs, {node.name: node for node in nodes}, {}, {}, Counter())
+    nodes = universes.ask(head, status.MeasureNodes(True, bool(watch), watch)).nodes
+    ranks = top_ranks.remember(before.ranks if before else None, nodes) if watch else None
+    view = View(state, jobs, {node.name: node for node in nodes}, {}, {}, Counter(), ranks)
     for node in nodes:
         earlier = before.usage.get(node.name) if before else None
         spent = {part.job: part.cpu for part in earlier.parts} if earlier else {}
@@ -70,20 +74,28 @@ def look(head: Channel, before: View | None) -> View:
 @click.option(
     "-d", "--interval", metavar="SECONDS", default=2.0, help="Time between updates (default: 2)."
 )
+@click.option(
+    "-r",
+    "--ranks",
+    "by_rank",
+    is_flag=True,
+    help="Show each rank's CPU, memory and waiting, with those that stand out first.",
+)
 @click.option("--once", is_flag=True, help="Print one view and exit, as when piped.")
 @json_option
-def top(universe: str | None, interval: float, once: bool, as_json: bool) -> None:
+def top(universe: str | None, interval: float, by_rank: bool, once: bool, as_json: bool) -> None:
     """Watch the nodes, the queue, and each job's CPU and memory. Press q to leave."""
     if not 0.1 <= interval <= 3600:
         raise UsageError(f"--interval cannot be {interval:g}.", "Give 0.1 to 3600 seconds.")
+    watch = (interval + universes.ANSWER_TIMEOUT) * by_rank
     with universes.connect(universe) as head:
-        view = look(head, None)
+        view = look(head, None, watch)
         live = os.isatty(_STDIN) and screen_width() and os.environ.get("TERM", "dumb") != "dumb"
         if live and not (once or as_json):
-            _watch(head, view, interval)
+            _watch(head, view, interval, watch)
             return
-        time.sleep(_FIRST_INTERVAL)
-        view = look(head, view)
+        time.sleep(max(interval, _FIRST_FOR_RANKS) if by_rank else _FIRST_INTERVAL)
+        view = look(head, view, watch)
     if as_json:
         show_json(_document(view))
     else:
@@ -103,7 +115,8 @@ def _document(view: View) -> dict[str, Any]:
 
     def job(each: status.JobStatus) -> dict[str, Any]:
         cpu, memory = _rounded(view.job_cpu.get(each.job)), view.job_memory.get(each.job)
-        return {**documents.job(each), "cpu_percent": cpu, "memory": memory}
+        ranks = top_ranks.document(view.ranks, each.job) if view.ranks else {}
+        return {**documents.job(each), "cpu_percent": cpu, "memory": memory, **ranks}
 
     nodes, jobs = list(map(node, view.status.nodes)), list(map(job, view.jobs.jobs))
     return {**documents.universe(view.status), "nodes": nodes, "jobs": jobs}
@@ -126,7 +139,12 @@ def draw(view: View, width: int | None, height: int | None) -> list[tuple[str, s
             "",
         ),
     ]
-    tables = [_nodes(view, width), _running(view, width), _queue(view, width)]
+    if view.ranks:
+        findings, rows = top_ranks.draw(view.ranks, width)
+        lines += [("", "")] * bool(findings) + findings[: height and height // 3]
+        tables = [_running(view, width), (rows, len(rows) - 1)]
+    else:
+        tables = [_nodes(view, width), _running(view, width), _queue(view, width)]
     sections = [(rows, total) for rows, total in tables if total]
     wanted = [len(rows) - 1 + (total >= len(rows)) for rows, total in sections]
     shares = _share(wanted, height - len(lines) - 2 * len(sections)) if height else wanted
@@ -185,7 +203,7 @@ def _queue(view: View, width: int | None) -> tuple[list[str], int]:
     return lines, len(rows) + view.jobs.more_queued
 
 
-def _watch(head: Channel, view: View, interval: float) -> None:
+def _watch(head: Channel, view: View, interval: float, watch: float) -> None:
     from rich.console import Console
     from rich.text import Text
 
@@ -199,7 +217,8 @@ def _watch(head: Channel, view: View, interval: float) -> None:
                 keys, drawn = b"", None
                 while _SUSPEND not in keys:
                     if time.monotonic() >= due:
-                        view, due, drawn = look(head, view), time.monotonic() + interval, None
+                        view = look(head, view, watch)
+                        due, drawn = time.monotonic() + interval, None
                     if drawn != (drawn := console.size):
                         lines = [Text(text, style) for text, style in draw(view, *drawn)]
                         screen.update(Text("\n").join(lines))

@@ -9,9 +9,11 @@ from functools import wraps
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from pyrun.client import heads as client
 from pyrun.launcher.display.messages import printable, write_text
+from pyrun.launcher.pyorted import slurm_job
 from pyrun.protocol import local
 from pyrun.protocol.channel import Channel
 from pyrun.protocol.errors import (
@@ -22,17 +24,34 @@ from pyrun.protocol.errors import (
     WaitTimeoutError,
 )
 from pyrun.protocol.record import Record
+from pyrun.protocol.standby import NAME_PREFIX
 from pyrun.protocol.status import GetStatus
 
 T = TypeVar("T")
 Command = Callable[..., Any]
 
 ANSWER_TIMEOUT = 15.0
-NONE_RUNNING = "No universe of yours is running on this host."
+_NONE_RUNNING = "No universe of yours is running on this host."
+_ONLY_A_COPY = (
+    "A copy of pyrun is running on this host, but only the head of its job takes commands.\n"
+    "Run this on the head's host, which --master-addr or --rdzv-endpoint names."
+)
 IF_IT_HANGS = "If it hangs, kill it with `pyorted stop --force NAME` on its host."
 _MOST_LISTED = 8
 _COMPLETION_TIMEOUT = 1.0
 _PROBE_INTERVAL = 2.0
+_OF_SLURM_JOB = "pyrun.universes"  # In click's context: those that --slurm-job has found.
+
+
+def none_running() -> str:
+    fact = _ONLY_A_COPY if local.names("copy") else _NONE_RUNNING
+    return f"{fact}\n{slurm_job.hint()}".rstrip()
+
+
+def _running() -> list[str]:
+    """Those on this host; with --slurm-job, only that job's."""
+    context = click.get_current_context(silent=True)
+    return (context and context.meta.get(_OF_SLURM_JOB)) or local.names("head")
 
 
 def resolve(universe: str) -> str:
@@ -40,6 +59,7 @@ def resolve(universe: str) -> str:
     if not universe.isdecimal() or universe in (running := local.names("head")):
         return universe
     matches = [name for name in running if name.startswith(universe + ".")]
+    matches += [name for pid, name in _standby_runs() if pid == universe]
     if not matches:
         raise NotFoundError(
             f"No pyrun of yours with pid {universe} has a universe of its own on this host.",
@@ -49,15 +69,20 @@ def resolve(universe: str) -> str:
 
 
 def choose(universe: str | None) -> str:
-    """The universe that was named, or else the only one that is running."""
+    """The universe that was named, or else the only one, not counting idle ones on standby."""
     if universe:
         return resolve(universe)
-    if not (running := local.names("head")):
-        raise NotFoundError(
-            NONE_RUNNING,
-            "Start one with `pyorted start NAME`, or give a contact file with --universe.",
-        )
-    return _only(running)
+    if not (running := _running()):
+        remedy = "Start one with `pyorted start NAME`, or give a contact file with --universe."
+        raise NotFoundError(none_running(), "" if local.names("copy") else remedy)
+    in_use = {name for _, name in _standby_runs()}
+    busy = [name for name in running if name in in_use or not name.startswith(NAME_PREFIX)]
+    return _only(busy or running)
+
+
+def _standby_runs() -> list[tuple[str, str]]:
+    """The pid of each run that has daemons on standby, and their universe."""
+    return [name.partition(".")[::2] for name in local.names("run")]
 
 
 def _only(names: list[str]) -> str:
@@ -118,7 +143,7 @@ def _wake(channel: Channel) -> None:
 
 def survey(universe: str | None, look: Callable[[Channel], T]) -> Iterator[T]:
     """What `look` finds in the named universe, or else in each one on this host."""
-    for name in [universe] if universe else local.names("head"):
+    for name in [universe] if universe else _running():
         try:
             with connect(name) as channel:
                 found = look(channel)
@@ -162,7 +187,31 @@ def _option(variable: str | None) -> Callable[[Command], Command]:
     )
 
 
-universe_option = _option("PYRUN_UNIVERSE")
+def _slurm_option(function: Command) -> Command:
+    """With --slurm-job, the function is called on the host of that job's head, with a terminal
+    if we have one."""
+
+    @wraps(function)
+    def command(slurm_id: str | None, universe: str | None, **others: Any) -> Any:
+        if slurm_id is not None:
+            context = click.get_current_context()
+            # The variable is about this host, and gives way to what was typed.
+            os.environ.pop("PYRUN_UNIVERSE", None)
+            if context.get_parameter_source("universe") is ParameterSource.ENVIRONMENT:
+                universe = None
+            context.meta[_OF_SLURM_JOB] = slurm_job.reach(slurm_id)
+        return function(universe=universe, **others)
+
+    return click.option(
+        "--slurm-job",
+        "slurm_id",
+        metavar="ID",
+        help="From a login node: look into this Slurm job, such as 1234 or 1234_7.",
+    )(command)
+
+
+def universe_option(function: Command) -> Command:
+    return _option("PYRUN_UNIVERSE")(_slurm_option(function))
 
 
 def universe_argument(function: Command) -> Command:
@@ -177,4 +226,4 @@ def universe_argument(function: Command) -> Command:
     bare = click.argument(
         "bare", metavar="[UNIVERSE]", required=False, callback=_not_empty, shell_complete=complete
     )
-    return bare(_option(None)(command))
+    return bare(_option(None)(_slurm_option(command)))

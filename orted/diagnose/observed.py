@@ -11,6 +11,7 @@ from pyrun.protocol.report import RankExit
 
 class RankStream(Protocol):
     descriptor: int  # -1 after its end.
+    terminal: str  # The path of the rank's end, if it is a pty.
     held: bytearray | None  # If set, it takes all that is read, until `resume`.
 
 
@@ -18,6 +19,8 @@ class JobOutput(Protocol):
     """Its methods take the streams of the job's own ranks."""
 
     def drain(self, stream: Any, /) -> None: ...
+
+    def catch_up(self, stream: Any, /) -> None: ...
 
     def resume(self, stream: Any, data: bytes, /) -> None: ...
 
@@ -33,6 +36,7 @@ class ObservedRank(Protocol):
     rank: int
     pid: int  # 0 until it has started.
     exit: RankExit | None
+    connected: bool  # Its MPI library has reached us.
 
     @property
     def stderr(self) -> RankStream | None: ...
@@ -65,8 +69,13 @@ class ObservedNode(Protocol):
     cores: int
     exchange: Exchange
     children: Children
-    link_address: str  # Our end of the link to the parent; nothing at the root.
     pretend: bool  # All nodes of the universe are on this machine.
+
+    @property
+    def link_addresses(self) -> list[str]: ...
+
+    def now(self) -> float:
+        """The time on the head's clock."""
 
     @property
     def local_jobs(self) -> Mapping[int, ObservedJob]: ...

@@ -2,7 +2,8 @@
 
 import os
 import time
-from typing import NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from pyrun.orted.diagnose.observed import (
     ObservedJob,
@@ -13,6 +14,9 @@ from pyrun.orted.inside.descendants import children_by_parent, stat_of
 from pyrun.orted.system import procfs
 from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.status import Measure, NodeUsage, PartUsage, RankUsage
+
+if TYPE_CHECKING:
+    from pyrun.orted.diagnose.metering.live import LiveWatches
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -72,17 +76,26 @@ def _memory() -> tuple[int, int]:
     return sizes["MemTotal:"], sizes["MemAvailable:"]
 
 
+def _measure(daemon: ObservedNode, with_ranks: bool) -> NodeUsage:
+    local_jobs = []
+    if daemon.local_jobs:
+        snapshot = _Snapshot()
+        local_jobs = [_job_usage(each, snapshot, with_ranks) for each in daemon.local_jobs.values()]
+    return NodeUsage(daemon.name, time.monotonic(), os.getloadavg()[0], *_memory(), local_jobs)
+
+
 def install(daemon: ObservedNode) -> None:
-    def measure(request: Measure, call: Incoming) -> None:
-        local_jobs = []
-        if daemon.local_jobs:
-            snapshot = _Snapshot()
-            local_jobs = [
-                _job_usage(local_job, snapshot, request.ranks)
-                for local_job in daemon.local_jobs.values()
-            ]
-        call.reply(
-            NodeUsage(daemon.name, time.monotonic(), os.getloadavg()[0], *_memory(), local_jobs)
-        )
+    @cache
+    def live_watches() -> "LiveWatches":
+        from pyrun.orted.diagnose.metering.live import LiveWatches
+
+        return LiveWatches(daemon)
+
+    async def measure(request: Measure, _call: Incoming) -> NodeUsage:
+        if not request.watch:
+            return _measure(daemon, request.ranks)
+        await live_watches().sample(request.watch)
+        usage = _measure(daemon, request.ranks)
+        return usage.replace(parts=list(map(live_watches().with_figures, usage.parts)))
 
     daemon.exchange.handle(Measure, measure)

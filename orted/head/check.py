@@ -1,9 +1,8 @@
 """The head's part of `pyrun --check`: who is there, whether the job maps, and what hosts find."""
 
-import asyncio
 from collections.abc import Iterator
 
-from pyrun.mappers.mapping import needs_topology, universe_hosts, without_hosts
+from pyrun.mappers.mapping import universe_hosts, without_hosts
 from pyrun.orted.head.nodes import Nodes
 from pyrun.orted.head.queue import Queue
 from pyrun.orted.head.start_failures import explain_each
@@ -12,9 +11,7 @@ from pyrun.protocol import check
 from pyrun.protocol.check import Finding, Findings
 from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.hostlist import fold
-from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.phrases import counted, name_hosts
-from pyrun.protocol.placement import Placement
 
 
 def _absences(nodes: Nodes, universe: str, missing: list[str]) -> Iterator[Finding]:
@@ -33,17 +30,6 @@ def _absences(nodes: Nodes, universe: str, missing: list[str]) -> Iterator[Findi
         yield Finding("hosts", "failed", cause, remedy, hosts=[host])
 
 
-async def _map(nodes: Nodes, queue: Queue, placement: Placement) -> JobMap:
-    if wanted := needs_topology(placement):
-        nodes.want_topologies()
-    settled = asyncio.Event()
-    nodes.when(lambda: nodes.settled(wanted), settled.set)
-    await settled.wait()
-    if wanted and nodes.survey_error:
-        raise nodes.survey_error
-    return queue.map_alone(placement)
-
-
 def install(exchange: Exchange, nodes: Nodes, queue: Queue, universe: str) -> None:
     async def serve(request: check.Check, _call: Incoming) -> Findings:
         spec = request.spec.replace(placement=await nodes.names.looked_up(request.spec))
@@ -53,7 +39,8 @@ def install(exchange: Exchange, nodes: Nodes, queue: Queue, universe: str) -> No
         findings, job_map = list(_absences(nodes, universe, missing)), None
         try:
             placement = without_hosts(spec.placement, missing) if missing else spec.placement
-            job_map = await _map(nodes, queue, placement)
+            await nodes.until_mappable(placement)
+            job_map = queue.map_alone(placement)
         except PyrunError as error:
             if not missing:  # Or that is the cause, and has been said.
                 findings.append(Finding("map", "failed", error.message, error.remedy))

@@ -5,9 +5,9 @@ import math
 import signal
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
-from pyrun.orted.head.driver import JobDriver
+from pyrun.orted.head.job.driver import JobDriver
 from pyrun.orted.running import background
 from pyrun.orted.tree.exchange import Exchange
 from pyrun.protocol import client
@@ -16,6 +16,10 @@ from pyrun.protocol.errors import ProtocolError
 from pyrun.protocol.job import JobSpec
 from pyrun.protocol.link import Link
 from pyrun.protocol.record import Record
+
+if TYPE_CHECKING:
+    from pyrun.orted.head.sweeps.sweeper import Sweeper
+    from pyrun.protocol.sweeps import Begin, Sweep
 
 _WINDOW = 1 << 23  # With more bytes than this unread, a client has no further job started.
 # A client with a long queue hears of its jobs in batches. Waking it for each slows them by a tenth.
@@ -36,13 +40,15 @@ class Client:
         link: Link,
         exchange: Exchange,
         submit: Submitter,
+        begin_sweep: Callable[["Sweep", Callable[[Record], None], Callable[[], bool]], "Sweeper"],
         resume: Callable[[], None],
         on_gone: Callable[[], None],
     ) -> None:
         """`resume` is called when its jobs may start again."""
         self._link = link
         self._new_job, self._resume, self._on_gone = submit, resume, on_gone
-        self._jobs: dict[int, JobDriver] = {}  # By ticket.
+        self._begin_sweep = begin_sweep
+        self._jobs: dict[int, JobDriver | Sweeper] = {}  # By ticket.
         self._model: JobSpec | None = None
         self._held: list[Record] = []
         self._stalled: asyncio.Task[None] | None = None
@@ -63,6 +69,11 @@ class Client:
                 raise ProtocolError("A client's first submission must be whole.")
             ticket, apps, name, ship = message._values()
             self._submit(ticket, self._model.replace(apps=apps, name=name, ship=ship))
+        elif message._tag == "sweeps.Begin":  # By name: a plain run does not load that module.
+            begin = cast("Begin", message)
+            self._check(begin.ticket, begin.sweep.spec)
+            tell = partial(self._tell, begin.ticket)
+            self._jobs[begin.ticket] = self._begin_sweep(begin.sweep, tell, self._may_start)
         elif isinstance(message, client.TicketMessage):
             if job := self._jobs.get(message.ticket):  # Or it crossed our Finished.
                 _steer(job, message)
@@ -71,12 +82,15 @@ class Client:
         else:
             raise ProtocolError(f"A client cannot send {message._tag}.")
 
-    def _submit(self, ticket: int, spec: JobSpec) -> None:
-        times = spec.grace, spec.timeout or 0, spec.stall_timeout or 0
+    def _check(self, ticket: int, spec: JobSpec) -> None:
+        times = spec.grace, spec.timeout or 0, spec.stall_timeout or 0, spec.attach_timeout
         if spec.warning and not (0 < spec.warning[0] < signal.NSIG and spec.warning[1] >= 0):
             raise ProtocolError("A submission has an impossible warning.")
         if ticket in self._jobs or not all(0 <= each < math.inf for each in times):
             raise ProtocolError("A submission has a ticket that is in use, or an impossible time.")
+
+    def _submit(self, ticket: int, spec: JobSpec) -> None:
+        self._check(ticket, spec)
         job = self._new_job(spec, partial(self._tell, ticket), self._may_start)
         if not job.finished:  # It may have been refused at once.
             self._jobs[ticket] = job
@@ -117,12 +131,14 @@ class Client:
         self._session.close()
 
 
-def _steer(job: JobDriver, message: client.TicketMessage) -> None:
+def _steer(job: "JobDriver | Sweeper", message: client.TicketMessage) -> None:
     match message:
-        case client.Written(_, number, size):
+        case client.Written(_, number, size) if isinstance(job, JobDriver):
             job.written(number, size)
-        case client.Input(_, data):
+        case client.Input(_, data) if isinstance(job, JobDriver):
             job.input(data)
+        case _ if message._tag.startswith("ship.") and isinstance(job, JobDriver):
+            job.transfer(message)
         case client.Forward(_, number) if 0 < number < signal.NSIG:
             job.forward(number)
         case client.Interrupt(_, number) if 0 < number < signal.NSIG:

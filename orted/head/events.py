@@ -6,9 +6,10 @@ Events are values: a reader can change nothing by them, and a reader that fails 
 import itertools
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
+from pyrun.protocol.errors import NotFoundError
 from pyrun.protocol.job import JobSpec
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.membership import NodeInfo
@@ -30,10 +31,25 @@ class JobInfo(Record):
     name: str = ""  # Of this attempt: see tree.Launch.
     launched: float = 0.0
 
-    @property
-    def title(self) -> str:
-        """What listings call it."""
-        return self.spec.name or " : ".join(" ".join(app.argv) for app in self.spec.apps)
+
+def no_such_job(number: int, universe: str) -> NotFoundError:
+    return NotFoundError(
+        f"There is no job {number} in the universe {universe}.",
+        "It may have ended: `pyorted ps` lists the jobs.",
+    )
+
+
+def job_with_ranks(jobs: Mapping[int, JobInfo], number: int, universe: str) -> JobInfo:
+    """For a tool that wants to look at them. The job that it returns has a map."""
+    job = jobs.get(number)
+    if job is None or job.state == "ended":
+        raise no_such_job(number, universe)
+    if not job.map:
+        raise NotFoundError(
+            f"Job {number} is still waiting, and has no ranks yet.",
+            "`pyorted ps` shows the jobs that are ahead of it.",
+        )
+    return job
 
 
 class JobChanged(Record):

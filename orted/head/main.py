@@ -3,27 +3,28 @@
 import asyncio
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 from pyrun.orted import running
 from pyrun.orted.early import EarlyShepherd
 from pyrun.orted.head.gate import Gate
-from pyrun.orted.head.head import Head
+from pyrun.orted.head.head import NO_NODE, Head, head_of
 from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.system.this_host import is_this_host
 from pyrun.orted.tree.accept import Acceptor
 from pyrun.protocol import local
 from pyrun.protocol.calls import Refusal
-from pyrun.protocol.client import Create, Ready
+from pyrun.protocol.client import Create, Ready, Submit
 from pyrun.protocol.errors import ProtocolError, PyrunError
 from pyrun.protocol.job import JobSpec
-from pyrun.protocol.link import Link, MemoryLink, StreamLink, attach
+from pyrun.protocol.link import Link, StreamLink, attach
 from pyrun.protocol.notices import Notice
+from pyrun.protocol.placement import Host
 from pyrun.protocol.record import Record
 
-NO_NODE = "(head)"  # The name of the head's own daemon, if its host is to run no ranks.
 _TO_READ = JobSpec.grace  # Seconds that a slow client has for the rest of its output.
 
 
@@ -43,22 +44,28 @@ class Process(NamedTuple):
 async def _serve_creator(connection: socket.socket, shepherd: EarlyShepherd) -> None:
     shepherds = ShepherdPool(shepherd)
     link = StreamLink("the client")
-    created: asyncio.Future[Process | None] = asyncio.get_running_loop().create_future()
+    life: asyncio.Future[Callable[[], Awaitable[None]]] = asyncio.get_running_loop().create_future()
 
     def create(message: Record) -> None:
-        if not isinstance(message, Create):
+        if isinstance(message, Create):
+            process = new_head(message, shepherds)
+            process.head.add_client(link, creator=True)
+            life.set_result(partial(serve, process, link.send))
+        else:
+            link.on_message = partial(become_copy, message)
+
+    def become_copy(meet: Record, submit: Record) -> None:
+        from pyrun.orted.head.copies.main import new_copy
+        from pyrun.protocol.copies import Meet
+
+        if not (isinstance(meet, Meet) and isinstance(submit, Submit)):
             raise ProtocolError("The first message to a new head must create it.")
-        process = new_head(message, shepherds)
-        process.head.add_client(link, creator=True)
-        created.set_result(process)
+        life.set_result(new_copy(meet, submit, link, shepherds).run)
 
     link.on_message = create
-    link.on_close = lambda _: created.set_result(None)
+    link.on_close = lambda _: life.set_result(shepherds.close)
     await attach(link, connection)
-    if process := await created:
-        await serve(process, link.send)
-    else:
-        await shepherds.close()
+    await (await life)()
 
 
 def new_head(create: Create, shepherds: ShepherdPool, hosts_ranks: bool = True) -> Process:
@@ -76,16 +83,15 @@ def new_head(create: Create, shepherds: ShepherdPool, hosts_ranks: bool = True) 
             name, create = None, create.replace(settings=create.settings.replace(launcher="slurm"))
         notice = answer if isinstance(answer, str) else ""
     root = Daemon(name or NO_NODE, shepherds, root=True)
-    return Process(head_of(root, create), root, notice)
+    head = head_of(root, create)
 
+    async def start_more(hosts: list[Host]) -> None:
+        from pyrun.orted.head.startup import add_daemons
 
-def head_of(root: Daemon, create: Create) -> Head:
-    ours, theirs = MemoryLink.pair()
-    head = Head(create, root.name, ours, lambda: (c.link.local_address for c in root.children.all))
-    root.services.head_exchange = head.exchange
-    detached = root.attach(theirs, create.settings)
-    detached.add_done_callback(lambda done: ours.abort(done.result() or ""))
-    return head
+        await add_daemons(head, root, hosts)
+
+    head.nodes.start_more = start_more
+    return Process(head, root, notice)
 
 
 async def serve(process: Process, tell: Callable[[Record], None]) -> None:
@@ -98,6 +104,8 @@ async def serve(process: Process, tell: Callable[[Record], None]) -> None:
     if notice:
         tell(Notice(notice))
     try:
+        if create.journal:
+            await head.detached_jobs().restore()
         gate = Gate(create, head.add_client)
         Acceptor(local.listen("head", create.name), gate.receive)
         nodes = [] if root.name == NO_NODE else [root.info("")]
@@ -113,18 +121,31 @@ async def serve(process: Process, tell: Callable[[Record], None]) -> None:
         if not head.stopping.is_set():
             tell(Ready())
             head.nodes.open(nodes)
-            await head.stopping.wait()
+            await _until_stopped(head)
         await head.end_jobs("Its universe was stopped.")
     except PyrunError as error:
         tell(Ready(Refusal.of(error)))
     finally:
+        head.stop()
+        await head.close_journals()
         await root.leave(for_good=True)
-        await _see_off(list(head.client_links))
+        await _flush_clients(list(head.client_links))
     if head.failure:
         raise head.failure
 
 
-async def _see_off(links: list[Link]) -> None:
+async def _until_stopped(head: Head) -> None:
+    if not (node_range := head.create.node_range):
+        await head.stopping.wait()
+        return
+    from pyrun.orted.head.job.elastic import regain_hosts
+
+    regaining = running.background(regain_hosts(head.nodes, node_range[1]))
+    await head.stopping.wait()
+    regaining.cancel()
+
+
+async def _flush_clients(links: list[Link]) -> None:
     """Let the clients take their output and results, unless they have stalled."""
     for link in links:
         link.close()

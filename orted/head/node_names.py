@@ -52,6 +52,13 @@ class NodeNames:
         places = {name: index for index, name in enumerate(self._hosts)}
         return lambda name: places.get(name, len(places))
 
+    def name_more(self, hosts: Iterable[Host]) -> None:
+        """They come after all the nodes that there are."""
+        for name, node in self._up.items():
+            self._hosts.setdefault(name, Host(name, node.slots))
+        for host in hosts:
+            self._hosts.setdefault(host.name, host)
+
     def admit(self, daemons: Iterable[NodeInfo], merge: bool) -> list[NodeInfo]:
         """Those of these daemons that are nodes, in order."""
         nodes = self._one_for_each_machine(daemons) if merge and not self._pretend else daemons

@@ -1,8 +1,10 @@
 """The universe's nodes: feeds the membership machine, and keeps the queue in step with it."""
 
-from collections.abc import Callable, Iterable
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING
 
+from pyrun.mappers.mapping import needs_topology
 from pyrun.orted.head import membership
 from pyrun.orted.head.events import EventStream, NodeChanged
 from pyrun.orted.head.membership import Membership, NodeState
@@ -16,7 +18,7 @@ from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.hostlist import fold
 from pyrun.protocol.jobmap import JobMap
 from pyrun.protocol.membership import NodeInfo, NodesLost, StartFailure
-from pyrun.protocol.placement import NodeOffer
+from pyrun.protocol.placement import Host, NodeOffer, Placement
 from pyrun.protocol.record import Record
 
 if TYPE_CHECKING:
@@ -41,9 +43,15 @@ class Nodes:
         self.opened = False  # The daemons that were asked for have come, or have been given up on.
         self.up: dict[str, NodeInfo] = {}
         self.lost: dict[str, str] = {}  # With the reason, until they rejoin.
+        self.left: dict[str, float] = {}  # When each last got SIGTERM, by the loop's clock.
+        self.watchers: list[Callable[[], None]] = []  # Called after every change.
         self.unstarted: list[StartFailure] = []
         self.survey_error: PyrunError | None = None
         self.names = NodeNames(create, root, self.up, self.lost)
+        # Whoever owns the tree sets this. It starts daemons on further hosts, and adds them here.
+        self.start_more: Callable[[list[Host]], Awaitable[None]] | None = None
+        self._grown: set[str] = set()
+        self._growing = asyncio.Lock()
         self._resident = create.resident
         self._own_addresses = own_addresses
         self._events, self._scheduler, self._exchange = events, scheduler, exchange
@@ -53,6 +61,13 @@ class Nodes:
 
     def state(self, name: str) -> NodeState:
         return self._members.states[name]
+
+    @property
+    def any_ready(self) -> bool:
+        return bool(self._scheduler.queue.ledger.nodes)
+
+    def is_ready(self, name: str) -> bool:
+        return self._members.states.get(name) is NodeState.READY
 
     # News from the tree.
 
@@ -65,11 +80,11 @@ class Nodes:
         nodes = self.names.admit(nodes, merge=self.settings.launcher != "slurm")
         for node in nodes:
             # A single job's placement has the slots already, and may have them for each app.
-            limit, hostname = (
-                self.names.slots(node) if self._resident else None,
-                node.machine.hostname,
+            limit = self.names.slots(node) if self._resident else None
+            hostname = node.machine.hostname
+            offer = NodeOffer(
+                node.name, node.cores, node.threads, limit, hostname=hostname, quota=node.quota
             )
-            offer = NodeOffer(node.name, node.cores, node.threads, limit, hostname=hostname)
             self.up[node.name], self._offers[node.name] = node, offer
             self.lost.pop(node.name, None)
             self._events.emit(NodeChanged(node.name, node))
@@ -79,6 +94,7 @@ class Nodes:
 
     def leave(self, name: str) -> None:
         if name in self.up or not self.opened:
+            self.left[name] = asyncio.get_running_loop().time()
             self._act(self._members.leaving(name))
 
     def lose(self, news: NodesLost) -> None:
@@ -99,6 +115,37 @@ class Nodes:
         else:
             self._waiters.append((condition, then))
 
+    async def grow(self, hosts: list[Host]) -> None:
+        """Make nodes of those that are none. Daemons that are starting outlast a cancellation."""
+        failure: PyrunError | None = None
+
+        async def start() -> None:
+            nonlocal failure
+            known = self.up.keys() | self.lost.keys()
+            self._grown.update(host.name for host in hosts if host.name not in known)
+            try:
+                await self.start_daemons(hosts)
+            except PyrunError as error:
+                failure = error
+
+        await asyncio.shield(background(start()))
+        if failure:
+            raise failure
+        offered, states = self._scheduler.queue.ledger.nodes, self._members.states
+        aside = [host.name for host in hosts if host.name not in offered]
+        self._act([membership.Offer([n for n in aside if states.get(n) is NodeState.READY])])
+
+    async def start_daemons(self, hosts: list[Host]) -> None:
+        """On those that have none."""
+        async with self._growing:
+            if (new := [host for host in hosts if host.name not in self.up]) and self.start_more:
+                await self.start_more(new)
+
+    def set_grown_aside(self) -> None:
+        """Offer jobs none of the nodes that `grow` added, until it is asked for them again."""
+        for name in self._grown:
+            self._scheduler.queue.remove_node(name)
+
     def want_topologies(self) -> bool:
         """Returns whether some are yet to come."""
         if actions := self._members.want_topologies():
@@ -108,6 +155,16 @@ class Nodes:
     def settled(self, with_topologies: bool) -> bool:
         """Whether each node that has joined is on offer."""
         return not (self._members.surveying if with_topologies else self._members.joining)
+
+    async def until_mappable(self, placement: Placement) -> None:
+        """Return when they are settled, with their topologies if the placement needs those."""
+        if wanted := needs_topology(placement):
+            self.want_topologies()
+        settled = asyncio.Event()
+        self.when(lambda: self.settled(wanted), settled.set)
+        await settled.wait()
+        if wanted and self.survey_error:
+            raise self.survey_error
 
     def are_back(self, names: list[str]) -> bool:
         return all(self._members.states.get(name) is not NodeState.EXPECTED for name in names)
@@ -121,6 +178,11 @@ class Nodes:
             if topology := self._offers[host].topology:
                 kinds.setdefault(topology, []).append(host)
         return Topologies(list(kinds.items())) if kinds else None
+
+    def shared_slots(self, job_map: JobMap) -> int:
+        """The slots of a job's only node, if other jobs may have some of them; else 0."""
+        node = self._scheduler.queue.ledger.nodes.get(job_map.hosts[0])
+        return node.slots or 0 if node and self._resident and len(job_map.hosts) == 1 else 0
 
     def address_of_first(self, job_map: JobMap) -> str:
         """Where a job's ranks reach the node of its rank 0."""
@@ -140,7 +202,7 @@ class Nodes:
                 case membership.Offer(names) if names:
                     for name in names:
                         slots, node = self.names.slots(self.up[name]), self._offers[name]
-                        queue.add_node(node, node.cores if slots is None else slots)
+                        queue.add_node(node, node.capacity if slots is None else slots)
                     queue.sort_nodes(self.names.order())  # One that rejoins gets its place back.
                 case membership.Withdraw(names):
                     for name in names:
@@ -151,6 +213,8 @@ class Nodes:
         waiters, self._waiters = self._waiters, []
         for waiter in waiters:
             self.when(*waiter)
+        for watcher in self.watchers:
+            watcher()
 
     async def _survey(self) -> None:
         try:

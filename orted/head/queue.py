@@ -54,6 +54,7 @@ class Ledger:
                 gpus,
                 node.hostname,
                 node.gpu_aliases,
+                node.quota,
             )
             self.free += room(after) - room(node)
 
@@ -63,8 +64,23 @@ class Ledger:
             return alone
         if alone.size > self.free:
             return None
+        if not placement.compact or any(app.hosts for app in placement.apps):
+            return self._fit_on(placement, alone, self.nodes)
+        roomy = sorted(filter(room, self.nodes.values()), key=room, reverse=True)
+        if (needed := len(alone.hosts)) > 1:
+            return self._fit_on(placement, alone, {node.name: node for node in roomy[:needed]})
+        # The fullest node that has room, so that larger gaps are left for larger jobs.
+        tries = (
+            node for node in reversed(roomy) if room(node) >= alone.size or not node.used_slots
+        )
+        maps = (self._fit_on(placement, alone, {node.name: node}) for node in tries)
+        return next(filter(None, maps), None)
+
+    def _fit_on(
+        self, placement: Placement, alone: JobMap, nodes: dict[str, NodeOffer]
+    ) -> JobMap | None:
         try:
-            job_map = _map(placement, self.nodes)
+            job_map = _map(placement, nodes)
         except PyrunError:
             return None
         # Left to fill all slots, or to oversubscribe, a mapper makes do with what is free.
@@ -157,7 +173,10 @@ class Queue:
 
     def place_now(self, job: int, placement: Placement) -> JobMap:
         """For a spawned job, which would wait for ever behind the parent that waits for it."""
-        job_map = _map(placement, self.ledger.nodes)
+        return self.hold(job, _map(placement, self.ledger.nodes))
+
+    def hold(self, job: int, job_map: JobMap) -> JobMap:
+        """Book a map that was made without the queue."""
         self._start(job, job_map)
         return job_map
 
@@ -186,7 +205,7 @@ class Queue:
                 self.parked[job] = self.waiting.pop(job)
                 self._overtakers.clear()
                 continue
-            outcome = self._try(placement, self.ledger)
+            outcome = self._try(placement)
             if outcome is None:
                 yield from self._fill_gaps(placement, may_start)
                 return
@@ -201,8 +220,9 @@ class Queue:
             undisturbed.book(self._running[job][0], -1, self._running[job][1])
         reserved = undisturbed.fit(first, self.map_alone(first)) if self._overtakers else None
         for job, placement in list(islice(self.waiting.items(), 1, _LOOK_AHEAD + 1)):
-            wanted = self.ledger.free and may_start(job)
-            outcome = self._try(placement, self.ledger) if wanted else None
+            # Whoever has heard of one outcome may have withdrawn other jobs, as a sweep does.
+            wanted = job in self.waiting and self.ledger.free and may_start(job)
+            outcome = self._try(placement) if wanted else None
             if isinstance(outcome, JobMap):
                 if reserved and any(reserved.index_of(host) is not None for host in outcome.hosts):
                     continue
@@ -210,9 +230,9 @@ class Queue:
             if outcome is not None:
                 yield self._leave(job, outcome)
 
-    def _try(self, placement: Placement, ledger: Ledger) -> JobMap | PyrunError | None:
+    def _try(self, placement: Placement) -> JobMap | PyrunError | None:
         try:
-            return ledger.fit(placement, self.map_alone(placement))
+            return self.ledger.fit(placement, self.map_alone(placement))
         except PyrunError as error:  # Its nodes were lost while it waited.
             return error
 

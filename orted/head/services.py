@@ -1,9 +1,11 @@
 """Which of the head's services answers the calls of each protocol module, and what it is handed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
-from pyrun.orted.head.driver import JobDriver, Runtime
+from pyrun.orted.head.job.driver import JobDriver
+from pyrun.orted.head.job.runtime import Runtime
 from pyrun.protocol.client import Create
+from pyrun.protocol.services import Spawn
 
 
 def install(
@@ -13,19 +15,24 @@ def install(
     create: Create,
     is_stopping: Callable[[], bool],
     stop: Callable[[], None],
+    signal_unlisted: Callable[[int, int, bool], Awaitable[None] | bool],
 ) -> None:
-    events, scheduler, nodes, exchange, _, _ = runtime
+    events, scheduler, nodes, exchange, *_ = runtime
     match module:
         case "check":
             from pyrun.orted.head import check
 
             check.install(exchange, nodes, scheduler.queue, create.name)
+        case "consoles":
+            from pyrun.orted.head import consoles
+
+            consoles.install(exchange, events, create.name)
         case "pmix":
             from pyrun.orted.head import gathers
 
             gathers.install(exchange, events)
         case "names":
-            from pyrun.orted.head import names
+            from pyrun.orted.head.names import service as names
 
             names.install(exchange, events)
         case "registry":
@@ -35,7 +42,8 @@ def install(
         case "services":
             from pyrun.orted.head import spawning
 
-            spawning.install(exchange, events, scheduler.queue, nodes.names, drivers)
+            spawner = spawning.Spawner(events, scheduler.queue, nodes, drivers, create.resident)
+            exchange.handle(Spawn, spawner.spawn)
         case "stacks":
             from pyrun.orted.head import stacks
 
@@ -43,4 +51,5 @@ def install(
         case "status":
             from pyrun.orted.head import status
 
-            status.install(runtime, drivers, create, is_stopping, stop)
+            tools = status.Tools(runtime, drivers, create, is_stopping, stop, signal_unlisted)
+            status.install(exchange, events, tools)

@@ -3,10 +3,9 @@
 import asyncio
 from collections.abc import Mapping
 
-from pyrun.orted.head.events import JobInfo
+from pyrun.orted.head.events import JobInfo, job_with_ranks
 from pyrun.orted.head.nodes import Nodes
 from pyrun.orted.tree.exchange import Exchange, Incoming
-from pyrun.protocol.errors import NotFoundError
 from pyrun.protocol.stacks import TIME_LIMIT, GetStacks, Stacks, TakeStacks
 
 
@@ -30,17 +29,7 @@ async def _stacks_of(job: JobInfo, exchange: Exchange, nodes: Nodes) -> Stacks:
 
 def install(exchange: Exchange, jobs: Mapping[int, JobInfo], nodes: Nodes, universe: str) -> None:
     async def get_stacks(request: GetStacks, _call: Incoming) -> Stacks:
-        job = jobs.get(request.job)
-        if job is None or job.state == "ended":
-            raise NotFoundError(
-                f"There is no job {request.job} in the universe {universe}.",
-                "It may have ended: `pyorted ps` lists the jobs.",
-            )
-        if job.state == "queued":
-            raise NotFoundError(
-                f"Job {job.id} is still waiting, and has no ranks yet.",
-                "`pyorted ps` shows the jobs that are ahead of it.",
-            )
+        job = job_with_ranks(jobs, request.job, universe)
         return await _stacks_of(job, exchange, nodes)
 
     exchange.handle(GetStacks, get_stacks)

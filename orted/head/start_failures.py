@@ -2,16 +2,24 @@
 
 import sys
 
+from pyrun.orted.launchers.ssh_log import HAS_REMOTE_COMMAND
 from pyrun.protocol.errors import PyrunError
 from pyrun.protocol.hostlist import fold
 from pyrun.protocol.membership import StartFailure
 from pyrun.protocol.settings import UniverseSettings
 
+_CUT_OFF = ("kex_exchange_identification", "Connection closed by", "Connection reset by")
 _LINES = 6  # Of what ssh or srun said,
 _GROUPS = 5  # for this many different failures.
 
 
-def explain(failures: list[StartFailure], settings: UniverseSettings) -> PyrunError:
+class StartError(PyrunError):
+    def __init__(self, message: str, remedy: str, failures: list[StartFailure]) -> None:
+        super().__init__(message, remedy)
+        self.failures = failures
+
+
+def explain(failures: list[StartFailure], settings: UniverseSettings) -> StartError:
     groups = explain_each(failures, settings)
     paragraphs = [
         f"No daemon started on {fold(hosts)}: {why}" for hosts, why, _ in groups[:_GROUPS]
@@ -19,7 +27,7 @@ def explain(failures: list[StartFailure], settings: UniverseSettings) -> PyrunEr
     if rest := sorted(host for hosts, _, _ in groups[_GROUPS:] for host in hosts):
         paragraphs.append(f"Nor on {fold(rest)}.")
     remedies = dict.fromkeys(remedy for _, _, remedy in groups[:_GROUPS] if remedy)
-    return PyrunError("\n".join(paragraphs), "\n".join(remedies))
+    return StartError("\n".join(paragraphs), "\n".join(remedies), failures)
 
 
 def explain_each(
@@ -44,10 +52,16 @@ def _step(failure: StartFailure, settings: UniverseSettings) -> tuple[str, str]:
     late = f" within {settings.start_timeout:g} s" if failure.timed_out else ""
     longer = " A slow start needs a longer --start-timeout." if failure.timed_out else ""
     match failure.step:
-        case "launcher" if "command-line and remote command" in failure.words:
+        case "launcher" if HAS_REMOTE_COMMAND in failure.words:
             return (
                 "ssh's configuration sets a RemoteCommand, which leaves no room for the daemon",
-                "Add --ssh-args '-o RemoteCommand=none'.",
+                "Put `-o RemoteCommand=none` after ssh in --ssh-command.",
+            )
+        case "launcher" if failure.words.startswith(_CUT_OFF):
+            return (
+                "the connection was closed before a login, there or at a jump host",
+                f"Check that `ssh {failure.hosts[0]} true` works. If a gateway is only busy "
+                "(MaxStartups), reach it by ProxyJump, or give a longer --start-timeout.",
             )
         case "launcher":
             check = f"`ssh {failure.hosts[0]} true` works without asking anything"

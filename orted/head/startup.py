@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 
-from pyrun.orted.head.head import Head
+from pyrun.orted.head.head import NO_NODE, Head
 from pyrun.orted.head.start_failures import explain
 from pyrun.orted.launchers import LAUNCHERS, LaunchRequest
 from pyrun.orted.node.daemon import Daemon
@@ -68,6 +68,8 @@ async def _start(
     settings = settings.replace(
         fanout=settings.fanout or (RESIDENT_FANOUT if create.resident else FANOUT)
     )
+    if create.node_range:
+        settings = settings.replace(best_effort=True)
     if hosts:
         launcher = LAUNCHERS.select(LaunchRequest(hosts, settings, os.environ), settings.launcher)
         settings = settings.replace(launcher=LAUNCHERS.name_of(launcher))
@@ -118,13 +120,47 @@ async def _start(
     head.nodes.unstarted = joined.failures + lost
     if not head.nodes.unstarted:
         step(f"All {len(hosts)} daemons are up")
-    elif not settings.best_effort:
+    elif create.node_range and len(joined.nodes) + (root.name != NO_NODE) >= create.node_range[0]:
+        tell(Notice(f"Going on with the other hosts. {explain(head.nodes.unstarted, settings)}"))
+    elif not create.settings.best_effort:
         raise explain(head.nodes.unstarted, settings)
     if create.contact_file:
         write_contact(contact, create.contact_file)
     elif create.detached and settings.launcher == "slurm" and len(hosts) == len(create.hosts):
         background(_stop_with_allocation(head, bootstrap))
     return [node for node in joined.nodes if node.name not in gone]
+
+
+async def add_daemons(head: Head, root: Daemon, hosts: list[Host]) -> None:
+    """Grow a running universe, by the launcher that it has. Those that start are kept."""
+    create, settings = head.create, head.nodes.settings
+    if head.stopping.is_set():
+        raise DisconnectedError(f"The universe {create.name} is stopping.")
+    names = fold(host.name for host in hosts)
+    fell_back = settings.launcher == "local" and create.settings.launcher != "local"
+    if fell_back:  # See start_daemons.
+        raise UsageError(
+            f"No daemon can start on {names}, since srun could not start the first.",
+            "Give --launcher ssh.",
+        )
+    try:
+        launcher = LAUNCHERS.select(LaunchRequest(hosts, settings, os.environ), settings.launcher)
+    except UsageError as error:
+        remedy = "Name other hosts, or choose another way to them with --launcher."
+        raise UsageError(f"No daemon can start on {names}. {error.message}", remedy) from None
+    root.settings = head.nodes.settings = settings.replace(launcher=LAUNCHERS.name_of(launcher))
+    # All are our own children, and one that fails takes no other with it.
+    settings = root.settings.replace(fanout=len(hosts), best_effort=True)
+    if not root.bootstrap:
+        terms = Adopt(create.name, settings, [], settings.start_timeout)
+        root.bootstrap = Bootstrap(root, Listener(settings), terms)
+        root.bootstrap.open(tls.make_key())
+    joined = await root.bootstrap.extend(hosts, settings)
+    came = {node.name for node in joined.nodes}
+    head.nodes.names.name_more(host for host in hosts if host.name in came)
+    head.nodes.add(joined.nodes)
+    if joined.failures:
+        raise explain(joined.failures, settings)
 
 
 async def _stop_with_allocation(head: Head, bootstrap: Bootstrap) -> None:

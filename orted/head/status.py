@@ -4,22 +4,25 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from itertools import chain, islice
 
-from pyrun.orted.head.driver import JobDriver, Runtime
-from pyrun.orted.head.events import Event, JobChanged, JobInfo
+from pyrun.orted.head.events import Event, EventStream, JobChanged, JobInfo, no_such_job
+from pyrun.orted.head.job.driver import JobDriver
+from pyrun.orted.head.job.runtime import Runtime
 from pyrun.orted.head.membership import NodeState
 from pyrun.orted.running import log
-from pyrun.orted.tree.exchange import Incoming
+from pyrun.orted.tree.exchange import Exchange, Incoming
 from pyrun.protocol import status, tree
 from pyrun.protocol.client import Create
 from pyrun.protocol.errors import NotFoundError, UsageError
 from pyrun.protocol.hostlist import fold_numbers
 from pyrun.protocol.version import RELEASE
 
-_LONGEST_TITLE = 1000
 _PATIENCE = 3.0  # Seconds for a node's measurement: the tools matter most when a node hangs.
+
+# Takes a number, a signal, and whether that is to end it. It may give what to wait for.
+SignalUnlisted = Callable[[int, int, bool], Awaitable[None] | bool]
 
 
 class Tools:
@@ -30,16 +33,15 @@ class Tools:
         create: Create,
         is_stopping: Callable[[], bool],
         stop: Callable[[], None],
+        signal_unlisted: SignalUnlisted,
     ) -> None:
         self._jobs, self._nodes = runtime.events.jobs, runtime.nodes
-        self._queue, self._exchange, self._send = (
-            runtime.scheduler.queue,
-            runtime.exchange,
-            runtime.send,
-        )
+        self._queue = runtime.scheduler.queue
+        self._exchange, self._send = runtime.exchange, runtime.send
         self._started = runtime.events.began
         self._drivers, self._create = drivers, create
         self._is_stopping, self._stop = is_stopping, stop
+        self._signal_unlisted = signal_unlisted
         self._killers: dict[int, list[Incoming]] = {}  # By submitted job.
 
     def get_status(self, _request: status.GetStatus, call: Incoming) -> None:
@@ -72,7 +74,7 @@ class Tools:
             return status.NodeStatus(name, "leaving", cores=info.cores, pid=info.pid)
         if offer is None:  # It has joined, and is about to be offered.
             slots = self._nodes.names.slots(info)
-            slots = info.cores if slots is None else slots
+            slots = min(info.cores, info.quota or info.cores) if slots is None else slots
             return status.NodeStatus(name, "up", slots, 0, info.cores, info.pid)
         cpus, gpus = fold_numbers(offer.used_cpus), fold_numbers(offer.used_gpus)
         return status.NodeStatus(
@@ -96,21 +98,27 @@ class Tools:
 
         async def ask(name: str) -> object:
             async with asyncio.timeout(_PATIENCE):
-                return await self._exchange.ask(name, status.Measure(request.ranks))
+                return await self._exchange.ask(name, status.Measure(request.ranks, request.watch))
 
         answers = await asyncio.gather(*map(ask, names), return_exceptions=True)
         usages = [answer for answer in answers if isinstance(answer, status.NodeUsage)]
         heard = {usage.name for usage in usages}
         return status.Measurements(usages, [name for name in names if name not in heard])
 
-    def kill(self, request: status.KillJob, call: Incoming) -> None:
-        root = self._find(request.job, request.signal).root
+    def kill(self, request: status.KillJob, call: Incoming) -> Awaitable[None] | None:
+        if found := self._unlisted(request.job, request.signal, ends=True):
+            return asyncio.sleep(0) if isinstance(found, bool) else found
+        root = self._find(request.job).root
         self._killers.setdefault(root, []).append(call)
         self._drivers[root].interrupt(request.signal, "It was ended with `pyorted kill`.")
         self._answer_killers(root)
+        return None
 
     def send_signal(self, request: status.SignalJob, call: Incoming) -> None:
-        job = self._find(request.job, request.signal)
+        if self._unlisted(request.job, request.signal, ends=False):
+            call.reply()
+            return
+        job = self._find(request.job)
         if job.state == "queued":
             raise NotFoundError(
                 f"Job {job.id} is still waiting, and has no ranks to signal.",
@@ -138,14 +146,14 @@ class Tools:
             for call in self._killers.pop(root):
                 call.reply()
 
-    def _find(self, number: int, signal_number: int) -> JobInfo:
+    def _unlisted(self, number: int, signal_number: int, ends: bool) -> Awaitable[None] | bool:
         if not 0 < signal_number < signal.NSIG:
             raise UsageError(f"There is no signal {signal_number}.", "`kill -l` lists them.")
+        return self._signal_unlisted(number, signal_number, ends)
+
+    def _find(self, number: int) -> JobInfo:
         if number not in self._jobs:
-            raise NotFoundError(
-                f"There is no job {number} in the universe {self._create.name}.",
-                "It may have ended: `pyorted ps` lists the jobs.",
-            )
+            raise no_such_job(number, self._create.name)
         return self._jobs[number]
 
 
@@ -153,7 +161,7 @@ def _job_status(job: JobInfo) -> status.JobStatus:
     counts = [app.count or 0 for app in job.spec.placement.apps]
     return status.JobStatus(
         job=job.id,
-        title=job.title[:_LONGEST_TITLE],
+        title=job.spec.title,
         state=job.state,
         size=job.map.size if job.map else sum(counts) if all(counts) else None,
         hosts=job.map.names if job.map else "",
@@ -164,15 +172,8 @@ def _job_status(job: JobInfo) -> status.JobStatus:
     )
 
 
-def install(
-    runtime: Runtime,
-    drivers: Mapping[int, JobDriver],
-    create: Create,
-    is_stopping: Callable[[], bool],
-    stop: Callable[[], None],
-) -> None:
-    tools, exchange = Tools(runtime, drivers, create, is_stopping, stop), runtime.exchange
-    runtime.events.subscribe(tools.hear)
+def install(exchange: Exchange, events: EventStream, tools: Tools) -> None:
+    events.subscribe(tools.hear)
     exchange.handle(status.GetStatus, tools.get_status)
     exchange.handle(status.ListJobs, tools.list_jobs)
     exchange.handle(status.MeasureNodes, tools.measure)

@@ -3,7 +3,12 @@
 It is shipped to each node beside the call, so the interpreter there needs cloudpickle and nothing
 of pyrun. api/launching/calling.py writes the call, and reads the outcome: a pickle of (True, value,
 "") or of (False, exception or None, traceback). The value and the exception are pickles themselves.
+
+What the caller's script defined, and the call needs, is put in the module `__main__` here too:
+pickle looks for it there, for instance when a DataLoader hands a Dataset to its workers.
 """
+
+from __future__ import annotations  # An old Python must get as far as the check of its version.
 
 import linecache
 import os
@@ -20,7 +25,8 @@ def main() -> None:
     pid = os.getpid()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
-        function, args, kwargs = _load()
+        (function, args, kwargs), definitions = _load()
+        _stand_in_for_main(definitions)
         outcome = True, _dumps(function(*args, **kwargs)), ""
     except BaseException as error:
         if os.getpid() != pid:  # A child that the function forked.
@@ -34,6 +40,15 @@ def main() -> None:
             os._exit(1)  # mpi4py's exit handler would wait for ranks that wait for us.
     if os.getpid() == pid:
         _send(outcome)
+
+
+def _stand_in_for_main(definitions: dict[str, Any]) -> None:
+    """With a module of its own, since the caller's names may be the same as those in this file."""
+    module = type(sys)("__main__")
+    vars(module).update(definitions, __file__=__file__)
+    sys.modules["__main__"] = module
+    if "__mp_main__" in sys.modules:  # multiprocessing's other name for it.
+        sys.modules["__mp_main__"] = module
 
 
 def _terminate_children() -> None:
@@ -92,3 +107,5 @@ def _send(outcome: tuple[bool, bytes | None, str]) -> None:
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # multiprocessing runs this file in the processes that it spawns.
+    globals().update(_load()[1])

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_COMMAND = 60
+# Our own scripts, which stand on the command lines of ranks and of what they fork.
+_FORK_SERVER = b"/inside/warm/boot.py"
+_RUNNER = b"/inside/startup/main.py"
 PATIENCE = 5.0  # For a process that is stuck in the kernel, or that we may not signal.
 
 
@@ -49,6 +52,9 @@ def target_of(link: str) -> str:
 def command_of(pid: int) -> str:
     """Enough of its command line for a person to recognise it."""
     program, *args = read_proc(pid, "cmdline").rstrip(b"\0").split(b"\0")
+    args = [each for each in args if not each.endswith(_RUNNER)]
+    if any(each.endswith(_FORK_SERVER) for each in args):
+        args = [b"(forked by a rank)"]
     text = b" ".join(b" ".join([os.path.basename(program), *args]).split()).decode(errors="replace")
     return text if len(text) <= _LONGEST_COMMAND else text[: _LONGEST_COMMAND - 3] + "..."
 

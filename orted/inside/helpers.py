@@ -1,7 +1,8 @@
 """What a job's ranks leave running: a `gzip` behind a pipe, an upload, a forgotten server.
 
 Helpers get the grace period to finish. Only one that does not hold a rank's output, and has been
-idle for a while, is not waited for. Those that are left get SIGTERM, and then a little more time.
+idle for a while, is not waited for. To wait for a disk or for a peer (connections.py) is not to be
+idle. Those that are left get SIGTERM, and then a little more time.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 import time
 
+from .connections import waiting_for_peers
 from .descendants import commands_of, family, send_signal, stat_of, target_of
 
 _IDLE = 2.0
@@ -40,7 +42,7 @@ class Helpers:
             return self._next_look - now
         self._next_look = now + _LOOK
         living = [pid for pid in family(os.getpid())[1:] if _state(pid) not in b"ZX"]
-        self.awaited = [pid for pid in living if self._works(pid, now) or self._holds_output(pid)]
+        self.awaited = self._worth_waiting_for(living, now)
         # One that forks and exits at once may be missing from the list: look again.
         if now < self._deadline and (self.awaited or not living):
             return _LOOK
@@ -54,22 +56,37 @@ class Helpers:
         self._deadline = max(self._deadline, now + _IDLE)
         return _LOOK
 
+    def _worth_waiting_for(self, living: list[int], now: float) -> list[int]:
+        files = {pid: _open_files(pid) for pid in living}
+        if busy := [pid for pid in living if self._works(pid, now) or files[pid] & self._outputs]:
+            return busy  # The kernel's tables of sockets are slow to read.
+        waiting = waiting_for_peers(files)
+        # One whose wait has ended meanwhile has used some CPU time.
+        return [pid for pid in living if pid in waiting or self._works(pid, now)]
+
     def _works(self, pid: int, now: float) -> bool:
-        """No I/O is done without CPU time, but for the wait on a slow disk."""
         used = _cpu_time(pid)
         before, since = self._last_work.get(pid, (-1, now))
-        if used != before or _state(pid) == b"D":
+        if used != before or _waits_for_disk(pid):
             since = now
         self._last_work[pid] = used, since
         return now - since < _IDLE
 
-    def _holds_output(self, pid: int) -> bool:
-        folder = f"/proc/{pid}/fd/"
-        try:
-            numbers = os.listdir(folder)
-        except OSError:
-            return False
-        return any(target_of(folder + number) in self._outputs for number in numbers)
+
+def _entries(pid: int, folder: str) -> list[str]:
+    try:
+        return os.listdir(f"/proc/{pid}/{folder}")
+    except OSError:
+        return []
+
+
+def _open_files(pid: int) -> set[str]:
+    return {target_of(f"/proc/{pid}/fd/{number}") for number in _entries(pid, "fd")}
+
+
+def _waits_for_disk(pid: int) -> bool:
+    """A process's own state is only that of its main thread."""
+    return any(_state(int(thread)) == b"D" for thread in _entries(pid, "task"))
 
 
 def _state(pid: int) -> bytes:

@@ -41,8 +41,10 @@ class JobProcesses:
     def __init__(
         self, spawner: Spawner, settings: dict[str, Any], tell: Callable[[Message], None]
     ) -> None:
-        """Of the settings, it takes "grace", and "scratch": scratch.clear's arguments, or None."""
-        self.cleanup: list[str] = []
+        """Of the settings, it takes "grace"; "scratch": scratch.clear's arguments, or None; and
+        "cleanup", how the paths start that are removed at the end.
+        """
+        self.cleanup: list[str] = list(settings["cleanup"])
         self._spawner = spawner
         self._grace, self._scratch = settings["grace"], settings["scratch"]
         self._tell = tell
@@ -66,7 +68,7 @@ class JobProcesses:
         for rank, app, variables, cpus, numbers in batch if self._spawning else ():
             pairs = [(next(given), number) for number in numbers]
             try:
-                pid = self._spawner.spawn(app, variables, cpus, pairs)
+                pid = self._spawner.spawn(app, variables, cpus, pairs, rank)
             except Unstartable as error:
                 self._tell(("unstartable", rank, *error.args))
                 last = True
@@ -130,7 +132,8 @@ class JobProcesses:
             if pid in self._ranks:
                 code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
                 rank, peak = self._ranks.pop(pid), usage.ru_maxrss * 1024
-                exits.append((rank, code, self._stopped, time.time(), peak))
+                cpu = usage.ru_utime + usage.ru_stime
+                exits.append((rank, code, self._stopped, time.time(), peak, cpu))
                 if self._stopped and self._give_up_at is None:
                     self._groups[pid] = rank
         # A wrapper script dies of the signal at once, while the program that it started is still
@@ -180,7 +183,8 @@ class JobProcesses:
     def _expose(self) -> None:
         """Pass the signal on to the processes whose Python has gone."""
         exposed, _ = _members([*self._ranks, *self._groups], self._stop_signal)
-        for pid in self._sheltered.intersection(pid for each in exposed.values() for pid in each):
+        # Parents first: a shell whose child died first would exit without running its trap.
+        for pid in [pid for each in exposed.values() for pid in each if pid in self._sheltered]:
             self._sheltered.remove(pid)
             send_signal(pid, self._stop_signal)
 

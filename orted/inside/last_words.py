@@ -1,7 +1,8 @@
 """A failing Python rank's notice to its daemon. rank_hook.py loads this once there is a failure.
 
 The notice is one datagram: "PASSWORD JOB RANK KIND STATUS TIME", a newline, and a text for the
-report. orted/wireup/notices.py receives it.
+report. That of an exception begins with the interpreter's path and a NUL.
+orted/wireup/notices.py receives it.
 """
 
 from __future__ import annotations
@@ -75,6 +76,10 @@ class LastWords:
             text = "" if isinstance(request.code, int) else f"{request.code}\n"
             self._tell("exit", _status_of(request), text)
 
+    def slow_imports(self) -> None:
+        """No failure, but news that takes the same way: see import_timer.py."""
+        self._send("imports", 0, "")
+
     def _tell(self, kind: str, status: int, text: str) -> None:
         if not status:
             return
@@ -84,7 +89,11 @@ class LastWords:
                 stream.flush()
             except (AttributeError, OSError, ValueError):
                 pass
+        self._send(kind, status, text)
+
+    def _send(self, kind: str, status: int, text: str) -> None:
         head = f"{self._sender} {kind} {status} {self._time!r}\n".encode()
+        text = f"{sys.executable}\0{text}" if kind == "exception" else text
         body = text.encode("utf-8", "backslashreplace")
         if len(body) > _MAX_TEXT:
             body = body[: _MAX_TEXT // 2] + b"\n[...]\n" + body[-_MAX_TEXT // 2 :]

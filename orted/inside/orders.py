@@ -11,7 +11,7 @@ To the shepherd:
 To the daemon:
     ("spawned", [(rank, pid, time)])                    one for each "spawn"
     ("unstartable", rank, "directory", "program" or "interpreter", errno)
-    ("exited", [(rank, returncode, stopped, time, peak memory)])
+    ("exited", [(rank, returncode, stopped, time, peak memory, CPU time)])
     ("signalled", number)         the shepherd itself got this signal
     ("waiting", ranks, commands)  these ranks and helpers are slow to end
     ("empty", reusable, stopped, killed)    no process of the job is left; the lists have the

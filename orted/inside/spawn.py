@@ -19,7 +19,7 @@ _ALL_SIGNALS = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
 
 
 class Unstartable(Exception):
-    """Its arguments are "directory", "program" or "interpreter", and an errno."""
+    """Its arguments are "directory", "memory", "program" or "interpreter", and an errno."""
 
 
 class Forked(BaseException):
@@ -30,12 +30,18 @@ class Spawner:
     """Made from a job's settings; `restore` undoes them.
 
     "apps" has (argv, directory, environment) by app; "umask"; "limits" has (soft, hard or None) by
-    resource; "niceness", or None; and "mem_bind".
+    resource; "niceness", or None; "mem_bind"; "local_rank_at", by app; "wrapped", by rank, the
+    argv of those that do not start with their app's; and "gate", a command through which the ranks
+    in "gated" start.
     """
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.apps = settings["apps"]
         self.reusable = True
+        self._local_rank_at = settings["local_rank_at"]
+        self._wrapped = settings["wrapped"]
+        self._gate: list[bytes] = settings["gate"]
+        self._gated: list[int] = settings["gated"]
         self._mem_bind = settings["mem_bind"]
         self._own_cpus = self._cpus = tuple(sorted(os.sched_getaffinity(0)))
         self._memory_cpus: tuple[int, ...] | None = None
@@ -56,10 +62,11 @@ class Spawner:
         variables: dict[bytes, bytes],
         cpus: tuple[int, ...] | None,
         descriptors: list[tuple[int, int]],
+        rank: int = -1,
     ) -> int:
         """Start a rank, with each (descriptor, number) pair in place, and return its pid."""
-        if app != self._app:
-            self._enter(app)
+        if app != self._app or self._wrapped:
+            self._enter(app, self._wrapped.get(rank))
         try:
             self._bind(cpus or self._own_cpus)
             self._bind_memory(self._cpus if self._mem_bind else None)
@@ -72,10 +79,16 @@ class Spawner:
 
     def start(self, environment: dict[bytes, bytes], descriptors: list[tuple[int, int]]) -> int:
         path, argv = self._command
+        own = argv
+        if at := self._local_rank_at.get(self._app):
+            own = list(argv)
+            own[at] += environment[b"PYRUN_LOCAL_RANK"]
+        if self._gated and int(environment[b"PYRUN_RANK"]) in self._gated:
+            path, own = self._gate[0], [*self._gate, path, *own]
         try:
             return os.posix_spawn(
                 path,
-                argv,
+                own,
                 environment,
                 file_actions=[(os.POSIX_SPAWN_DUP2, *pair) for pair in descriptors],
                 setpgroup=0,  # Never a session: after setsid a rank would ignore SIGTSTP.
@@ -96,8 +109,9 @@ class Spawner:
             for number, limits in self._own_limits.items():
                 resource.setrlimit(number, limits)
 
-    def _enter(self, app: int) -> None:
+    def _enter(self, app: int, wrapped: list[bytes] | None = None) -> None:
         argv, directory, environment = self.apps[app]
+        argv = wrapped or argv
         try:
             os.chdir(directory)
         except (OSError, ValueError) as error:
@@ -114,7 +128,10 @@ class Spawner:
         if cpus != self._memory_cpus:
             from .memory_policy import bind_memory
 
-            bind_memory(cpus)
+            try:
+                bind_memory(cpus)
+            except OSError as error:
+                raise Unstartable("memory", error.errno) from None
             self._memory_cpus = cpus
 
     def _limit(self, number: int, soft: int, hard: int | None) -> None:

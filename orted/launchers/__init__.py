@@ -1,7 +1,7 @@
 """The ways to start a daemon on another host. Each is a component: see mappers/components.py.
 
 A launcher only says which commands to run. Running them, handing over the key and judging what
-went wrong is the same for all, in node/remote.py.
+went wrong is the same for all, in tree/remote.py.
 """
 
 from collections.abc import Mapping
@@ -27,6 +27,7 @@ class Command(Record):
     hosts: list[str]
     env: Mapping[str, str] | None = None  # None is ours.
     name_variable: str | None = None  # With several hosts: what tells each daemon its name.
+    fallback: "tuple[str, Command] | None" = None  # What to run if it fails with these words.
 
 
 class Launcher(Protocol):
@@ -44,6 +45,7 @@ LAUNCHERS: Framework[Launcher] = Framework(
     "--launcher",
     {
         "slurm": "pyrun.orted.launchers.slurm:Slurm",
+        "gridengine": "pyrun.orted.launchers.gridengine:GridEngine",
         "ssh": "pyrun.orted.launchers.ssh:Ssh",
         "local": "pyrun.orted.launchers.local:Local",
     },

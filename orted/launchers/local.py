@@ -11,7 +11,7 @@ class Local:
     def bid(self, request: LaunchRequest) -> int | str:
         if request.settings.launcher == "local":
             return 30
-        return "it only pretends, and is used with --launcher local"
+        return "it is used only with --launcher local"
 
     def commands(self, request: LaunchRequest, daemon: list[str]) -> list[Command]:
         return [Command(daemon, [host.name]) for host in request.hosts]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pyrun.orted.launchers import Command, LaunchRequest
 from pyrun.orted.launchers.slurm_gpus import gres_by_node, steps
 from pyrun.orted.system.this_host import is_this_host
-from pyrun.protocol.hostlist import expand, fold
+from pyrun.protocol.hostlist import expand, fold, fold_for_slurm
 from pyrun.protocol.placement import Host
 
 # Prefixes of srun's input variables that the daemons' step must not take for its own.
@@ -63,7 +63,8 @@ class Slurm:
             aliases = [[alias] for alias in own_aliases if own_node in granted]
             for called, nodes in [(None, ours), *((alias, [own_node]) for alias in aliases)]:
                 for names, gpus in steps(nodes, granted, gres):
-                    where = [f"--nodes={len(names)}", f"--ntasks={len(names)}", "-w", fold(names)]
+                    where = [f"--nodes={len(names)}", f"--ntasks={len(names)}"]
+                    where += "-w", fold_for_slurm(names)
                     argv = ["srun", *group, *shared, *gpus, *where, *daemon]
                     variable = None if called else "SLURMD_NODENAME"
                     commands.append(Command(argv, called or names, env, variable))

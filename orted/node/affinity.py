@@ -16,11 +16,11 @@ OUTSIDE_CALLERS_CPUS = (
 
 def confine(
     seats: list[Seat], callers: Collection[int], daemons: set[int]
-) -> tuple[list[Seat], float, bool]:
-    """The seats, the share of the node that is left to them, and whether all could be confined."""
+) -> tuple[list[Seat], set[int], bool]:
+    """The seats, the CPUs that are left to them, and whether all could be confined."""
     allowed = daemons.intersection(callers)
     if allowed == daemons or not allowed:
-        return seats, 1.0, bool(allowed)
+        return seats, daemons, bool(allowed)
     masks = [tuple(sorted(allowed.intersection(seat.cpus or allowed))) for seat in seats]
     seats = [seat.replace(cpus=mask or seat.cpus) for seat, mask in zip(seats, masks, strict=True)]
-    return seats, len(allowed) / len(daemons), all(masks)
+    return seats, allowed, all(masks)

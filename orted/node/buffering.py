@@ -4,6 +4,9 @@ Python and gfortran obey variables (environment.py). C's stdio flushes each line
 so Open MPI's programs get one, as from its mpirun. Others keep a pipe, which is far faster.
 """
 
+import os
+
+from pyrun.orted.node.output import open_terminal
 from pyrun.orted.system.programs import Program
 from pyrun.orted.system.python_command import is_python_name, parse
 from pyrun.protocol.job import App, JobSpec
@@ -34,3 +37,14 @@ def needs_terminal(spec: JobSpec, program: Program) -> bool:
     # A full buffer an hour looks like silence. Python is no exception: its variable may be off,
     # and does nothing for the programs that it starts.
     return bool(spec.stall_timeout) or program.links_open_mpi
+
+
+def open_stderr(spec: JobSpec, may_take_one: bool) -> tuple[int, int, str]:
+    """Our end, the rank's, and the path of that if it is a terminal, as the caller's stderr is."""
+    if spec.error_terminal and spec.output_pty is not False and may_take_one:
+        try:
+            ours, theirs = open_terminal(*spec.error_terminal)
+            return ours, theirs, os.ttyname(theirs)
+        except OSError:
+            pass  # The machine has none left.
+    return *os.pipe(), ""

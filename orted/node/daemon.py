@@ -7,23 +7,22 @@ is at the end of a MemoryLink. If the head's host is to run no ranks, its name i
 import asyncio
 import os
 import signal
-import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from pyrun.orted.node.isolation import IsolatedJob, JobOnNode, JobRelay, Up
 from pyrun.orted.node.local_job import LocalJob, launched_by_head
+from pyrun.orted.node.ports import Ports
 from pyrun.orted.node.services import NodeServices
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.node.signal_relay import HOLD
-from pyrun.orted.running import log
+from pyrun.orted.running import background, log
 from pyrun.orted.system.scope import Scope
 from pyrun.orted.tree.broadcast import broadcast
 from pyrun.orted.tree.children import BEATS, MISSED_BEATS, Child, Children
-from pyrun.orted.tree.exchange import Exchange, Incoming, unreachable
+from pyrun.orted.tree.exchange import Exchange, unreachable
 from pyrun.orted.tree.reduce import Member
 from pyrun.protocol import membership, tree
 from pyrun.protocol.addresses import this_machine
@@ -31,7 +30,7 @@ from pyrun.protocol.calls import Call, Routed
 from pyrun.protocol.job import STDIN_ALL
 from pyrun.protocol.link import Link
 from pyrun.protocol.record import Record
-from pyrun.protocol.services import Port, ReleasePort, ReservePort
+from pyrun.protocol.services import ReleasePort, ReservePort
 from pyrun.protocol.settings import UniverseSettings
 
 if TYPE_CHECKING:
@@ -72,11 +71,11 @@ class Daemon:
         self._clock = clock
         self._jobs: dict[int, IsolatedJob] = {}  # Those with ranks here.
         self._relays: dict[int, JobRelay] = {}  # Those with ranks here or below.
-        self._ports: dict[int, socket.socket] = {}
+        self._ports = Ports()
         self._loaded: set[str] = set()
         self._beating: asyncio.TimerHandle | None = None
         self._missed = 0
-        self.exchange.handle(ReservePort, self._reserve_port)
+        self.exchange.handle(ReservePort, self._ports.serve)
         self.exchange.handle(ReleasePort, lambda request, _: self._forget(request.job))
 
     def info(self, address: str, slots: int | None = None) -> membership.NodeInfo:
@@ -88,6 +87,7 @@ class Daemon:
             os.getpid(),
             slots,
             this_machine(),
+            self.services.quota,
         )
 
     # Life.
@@ -104,13 +104,13 @@ class Daemon:
         self._beat()
         return self._detached
 
-    def terminate(self) -> None:
+    def terminate(self, number: int = signal.SIGTERM, why: str = "") -> None:
         """A scheduler or a service manager wants us gone. Our jobs get their grace period."""
         if not self.leaving:  # Slurm sends SIGTERM twice at its time limit.
             self.leaving = True
-            self.parent.send(membership.Leaving(self.name, self.now()))
+            self.parent.send(membership.Leaving(self.name, self.now(), why))
             for local_job in self._jobs.values():
-                local_job.stop(signal.SIGTERM)
+                local_job.stop(number)
             if not self._jobs:
                 self._detach(None)
             elif not self.services.in_step:  # There, Slurm says how long ranks may take.
@@ -118,21 +118,24 @@ class Daemon:
 
     def pass_on(self, number: int) -> None:
         """Slurm has sent us a signal, as the task of its step."""
+        if self._beating:
+            self.parent.send(membership.Signalled(int(number)))
         for local_job in self._jobs.values():
             local_job.signal_from_step(number)
 
     async def outlast_parent(self) -> None:
         """When Slurm ends a job, it kills the head as soon as the batch script has exited, which
         a shell does at once. The ranks still get their time to save, as they would under srun."""
+        from pyrun.orted.node.batch_log import finish_log
+
         self.children.drop_all()
-        await asyncio.sleep(HOLD if self._jobs else 0)
-        if self.leaving:
-            for job, relay in self._relays.items():
-                relay.down(tree.Credit(job, relay.attempt, 1 << 62))  # Or ranks block.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._longest_grace()):
-                    for local_job in list(self._jobs.values()):
-                        await local_job.ended.wait()
+        if self._jobs:
+            ending = [background(finish_log(each)) for each in self._jobs.values()]
+            await asyncio.wait(ending, timeout=HOLD)
+            if self.leaving:
+                await asyncio.wait(ending, timeout=self._longest_grace() + LAST_WORDS)
+            for task in ending:
+                task.cancel()
 
     def _longest_grace(self) -> float:
         return max((local_job.launch.spec.grace for local_job in self._jobs.values()), default=0)
@@ -141,7 +144,7 @@ class Daemon:
         """Kill all ranks here, and forget all jobs: the head has given them up, or is gone."""
         if self._beating:
             self._beating.cancel()
-        for job in [*self._jobs, *self._ports]:
+        for job in [*self._jobs, *self._ports.held]:
             self._forget(job)
         self._relays.clear()
         self.exchange.lose()
@@ -208,7 +211,7 @@ class Daemon:
             self._route(message)
         elif isinstance(message, membership.Ping):
             child.send(membership.Pong(message.sent, self.now()))
-        elif isinstance(message, membership.Leaving):
+        elif isinstance(message, membership.Leaving | membership.Signalled):
             self.parent.send(message)
         elif isinstance(message, membership.NodesLost):
             self.children.unroute(child, message.names)
@@ -255,6 +258,7 @@ class Daemon:
             relay.add(child)
         local_job = None
         if launch.map.index_of(self.name) is not None:
+            launch = self._ports.complete(launch)
             local_job = IsolatedJob(launch, self.name, self.now, relay)
             members.append(local_job)
         stdin = launch.spec.stdin
@@ -281,20 +285,9 @@ class Daemon:
     def _forget(self, job: int) -> None:
         if local_job := self._jobs.pop(job, None):
             local_job.send(tree.Forget(job, local_job.launch.attempt))
-        if port := self._ports.pop(job, None):
-            port.close()
+        self._ports.release(job)
         if self.leaving and not self._jobs:
             self._detach(None)
-
-    def _reserve_port(self, request: ReservePort, call: Incoming) -> None:
-        """Bound but not listening: the kernel gives the port to nobody else, yet a rank that sets
-        SO_REUSEADDR, as servers do, can listen on it."""
-        if earlier := self._ports.pop(request.job, None):
-            earlier.close()
-        holder = self._ports[request.job] = socket.socket()
-        holder.bind(("", 0))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        call.reply(Port(holder.getsockname()[1]))
 
 
 def _install_service(name: str, node: NodeServices[LocalJob]) -> None:
@@ -303,6 +296,10 @@ def _install_service(name: str, node: NodeServices[LocalJob]) -> None:
         from pyrun.orted.diagnose.check import service as check
 
         check.install(node)
+    elif name == "consoles":
+        from pyrun.orted.diagnose.consoles import service as consoles
+
+        consoles.install(node)
     elif name == "pmix":
         from pyrun.orted.wireup.pmix import dialect as pmix
 
@@ -311,6 +308,10 @@ def _install_service(name: str, node: NodeServices[LocalJob]) -> None:
         from pyrun.orted.wireup.python import dialect as rank
 
         rank.install(node)
+    elif name == "ship":
+        from pyrun.orted.node import results
+
+        results.install(node.exchange)
     elif name == "stacks":
         from pyrun.orted.diagnose.stacks import service as stacks
 

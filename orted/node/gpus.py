@@ -1,17 +1,19 @@
 """The variables that say which GPUs a rank sees."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from pyrun.mappers.machine import (
+from pyrun.mappers.gpu_lists import (
     CUDA_LIST,
     GPU_LISTS,
     HIP_LIST,
     ROCR_LIST,
+    ZE_HIERARCHY,
+    ZE_LIST,
     gpu_entries,
-    gpu_lists,
-    is_scheduled,
-    ungranted_gpu_lists,
+    lists_on_node,
 )
+from pyrun.protocol.errors import UsageError
+from pyrun.protocol.topology import Gpu
 
 _ORDER = "CUDA_DEVICE_ORDER"
 
@@ -20,25 +22,26 @@ def for_node(
     env: Mapping[str, str], callers: Mapping[str, str], daemons: Mapping[str, str], own_host: bool
 ) -> dict[str, str]:
     """`env` with the lists for all of a job's ranks on this node, which may be the caller's own."""
-    lists = gpu_lists(callers) or gpu_lists(daemons)
-    if not own_host and is_scheduled(callers):
-        # A scheduler grants each node its own GPUs, and a user's choice holds within them.
-        lists = gpu_lists(daemons)
-        for name, text in ungranted_gpu_lists(callers).items():
-            chosen, granted = gpu_entries(text), gpu_entries(lists.get(name, text))
-            both = ",".join(entry for entry in chosen if entry in granted)
-            lists[name] = both or (lists[name] if chosen else text)
+    lists = lists_on_node(callers, daemons, own_host)
     return {name: value for name, value in env.items() if name not in GPU_LISTS} | lists
 
 
 def for_rank(
-    indexes: tuple[int, ...], daemons: Mapping[str, str], base: Mapping[str, str]
+    indexes: tuple[int, ...],
+    devices: Sequence[Gpu],
+    daemons: Mapping[str, str],
+    base: Mapping[str, str],
 ) -> dict[str, str]:
     """The lists that show a rank only the GPUs that the map gives it.
 
     The indexes count the daemon's devices, whatever the caller listed: so they are booked.
     """
+    own = [devices[index] for index in indexes] if max(indexes) < len(devices) else []
+    if own and own[0].vendor == "intel":
+        return {ZE_LIST: ",".join(_ze_entry(gpu, base) for gpu in own)}
     cuda = _pick(indexes, daemons, CUDA_LIST)
+    if own and own[0].vendor == "nvidia":
+        cuda = [gpu.name for gpu in own]  # A MIG instance has no number.
     # ROCm filters twice: HIP's list, or else CUDA's, counts within what ROCR's has left.
     hip = _pick(indexes, daemons, HIP_LIST) if HIP_LIST in daemons else cuda
     within_rocr = tuple(map(int, hip)) if "".join(hip).isdecimal() else indexes
@@ -57,7 +60,33 @@ def for_rank(
     return env
 
 
+def _ze_entry(gpu: Gpu, base: Mapping[str, str]) -> str:
+    number, tile = min(names := (gpu.name, *gpu.aliases), key=_is_tile), max(names, key=_is_tile)
+    if base.get(ZE_HIERARCHY) != "COMPOSITE":
+        return number
+    return tile if "." in base.get(ZE_LIST, "") else tile.partition(".")[0]
+
+
+def _is_tile(name: str) -> bool:
+    return "." in name
+
+
+def for_local_rank(local_rank: int, env: Mapping[str, str]) -> dict[str, str]:
+    """The lists that leave a rank one of the GPUs in `env`: that of its local rank."""
+    chosen = {CUDA_LIST: str(local_rank)}
+    for name in env.keys() & {CUDA_LIST, HIP_LIST}:  # HIP's list wins over CUDA's.
+        entries = gpu_entries(name, env[name])
+        if local_rank >= len(entries):
+            raise UsageError(
+                f"--virtual-local-rank needs a GPU for local rank {local_rank}, but "
+                f"{name}={env[name]} lists {len(entries)}.",
+                "Start fewer ranks on each node, or list more GPUs.",
+            )
+        chosen[name] = entries[local_rank]
+    return chosen
+
+
 def _pick(indexes: tuple[int, ...], lists: Mapping[str, str], name: str) -> list[str]:
     """A list that is too short is the other vendor's, and the map was not made from it."""
-    devices = gpu_entries(lists.get(name, ""))
+    devices = gpu_entries(name, lists.get(name, ""))
     return [devices[index] if max(indexes) < len(devices) else str(index) for index in indexes]

@@ -6,7 +6,6 @@ logged, the job fails, the ranks concerned are killed, and the parent still gets
 and OutputEnded, once each. There is no I/O here.
 """
 
-import asyncio
 import signal
 import traceback
 from collections.abc import Callable, Collection
@@ -100,8 +99,8 @@ class IsolatedJob:
         self, launch: tree.Launch, host: str, now: Callable[[], float], relay: "JobRelay"
     ) -> None:
         self.launch = launch
-        self.ended = asyncio.Event()  # No process is left.
         self._relay = relay
+        self._redirected: Up | None = None
         self._reports = _Reports(launch, host, now, self._up)
         self._scope = Scope(self._fail)
         self._job: JobOnNode | None = None
@@ -126,14 +125,19 @@ class IsolatedJob:
     def signal_from_step(self, number: int) -> None:
         self._call(lambda job: job.signal_from_step(number))
 
+    def redirect(self, up: Up) -> bool:
+        """The parent is lost: what would go to it goes here. Returns whether any is to come."""
+        self._redirected = up
+        return bool(self._reports.owed)
+
     def _call(self, method: Callable[[JobOnNode], None]) -> None:
         if self._job and not self._reports.failure:
             self._scope.run(method, self._job)
 
     def _up(self, message: Record) -> None:
-        if isinstance(message, tree.Ended):
-            self.ended.set()
-        if isinstance(message, tree.JobMessage):
+        if self._redirected:
+            self._redirected(message)
+        elif isinstance(message, tree.JobMessage):
             self._relay.up(self, message)
 
     def _fail(self, error: Exception) -> None:

@@ -5,15 +5,14 @@ those that go up. All its callbacks and tasks run in the job's scope (isolation.
 """
 
 import asyncio
-import errno
 import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from pyrun.mappers.machine import own_topology
 from pyrun.orted.inside import scratch
-from pyrun.orted.inside.signals import ENDING
 from pyrun.orted.node.affinity import OUTSIDE_CALLERS_CPUS, confine
 from pyrun.orted.node.buffering import HIDDEN_OPEN_MPI
 from pyrun.orted.node.environment import NodeContext
@@ -24,7 +23,7 @@ from pyrun.orted.node.services import NodeServices
 from pyrun.orted.node.shepherds import ShepherdHandle
 from pyrun.orted.node.signal_relay import HOLD, RankSignals
 from pyrun.orted.node.stdin import SHARED_BACKLOG, StdinWriter
-from pyrun.orted.system.limits import check_descriptors, could_start, out_of_processes
+from pyrun.orted.system.limits import check_descriptors, could_start
 from pyrun.orted.system.local_command import LocalCommand
 from pyrun.orted.system.programs import Program, explain_unstartable
 from pyrun.orted.system.scope import Scope
@@ -43,7 +42,10 @@ from pyrun.protocol.record import Record
 from pyrun.protocol.report import FailureKind, NodeExits, RankExit, merge_failures
 
 if TYPE_CHECKING:
+    from pyrun.orted.diagnose.consoles.service import Consoles
+    from pyrun.orted.diagnose.metering.job import Metering
     from pyrun.orted.node.preloading import Preloading
+    from pyrun.orted.node.shipment import Shipment
 
 # Takes a job's output, and gives credit for it by sending the job Credit.
 OutputSink = Callable[[tree.Output], None]
@@ -59,6 +61,7 @@ _BATCHES_AHEAD = 2  # One is being spawned while we prepare the next.
 # Seconds that a shepherd has to obey "kill". If it is still spawning, it waits for a file server.
 _TO_KILL, _TO_KILL_WHILE_SPAWNING = 15.0, 2.0
 _TO_LOOK_UP = 1.0  # Seconds that a stop waits for the look-up of the program, which may hang.
+_TO_SET_HANDLERS = 1.0  # Seconds that ranks get before a signal that came during --preload.
 _TO_CLEAR = 5.0  # Seconds, for the shipped files.
 
 
@@ -87,11 +90,19 @@ class LocalJob:
         self.dialects: list[Dialect] = []
         self.stopping = False
         self.ended = False  # No process is left.
+        self.forked = False  # Its ranks come from a warm process.
         self._key = key = launch.job, launch.attempt  # What begins each of its messages.
         self._up, self._sink = up, sink
         self._notes: list[str] = []
         self._context = self._place_ranks()
         self._starter = Starter(launch, command, self._context, list(self.ranks.values()))
+        self._shipment: Shipment | None = None
+        if command.ship or launch.spec.shipping:
+            from pyrun.orted.node import shipment
+
+            self._shipment = shipment.Shipment(
+                launch, command.ship, daemon.name, up, daemon.on_leave
+            )
         self.programs: dict[int, Program] = self._starter.programs
         self.collectives = Collectives(key, self.ranks.keys(), scope.guard(up), self._deserted)
         backlog = SHARED_BACKLOG if launch.spec.stdin == STDIN_ALL and launch.map.size > 1 else 0
@@ -99,14 +110,22 @@ class LocalJob:
             scope, backlog, lambda wanted: up(tree.StdinTaken(*key, wanted)), self._stdin_stalled
         )
         self.output = OutputReader(
-            scope, self._emit, lambda: up(tree.OutputEnded(*key)), daemon.window, self._printing
+            scope,
+            self._emit,
+            lambda: up(tree.OutputEnded(*key)),
+            daemon.window,
+            self._printing,
+            self._may_prompt,
         )
         self._failures = FailureLog(
-            launch, daemon, self.output, lambda failure: up(tree.Failed(*key, failure))
+            *(launch, daemon, command, self._starter, self.output, scope),
+            lambda failure: up(tree.Failed(*key, failure)),
         )
         self._signals = RankSignals(scope, self._deliver, daemon.in_step)
         self._starting: asyncio.Task[None] | None = None
         self._preloading: Preloading | None = None
+        self._metering: Metering | None = None
+        self._consoles: Consoles | None = None
         self._shepherd: ShepherdHandle | None = None
         self._deadline: asyncio.TimerHandle | None = None  # For the shepherd to obey "kill".
         self._batches: Iterator[tuple[tuple[Any, ...], list[int]]] = iter(())
@@ -118,20 +137,23 @@ class LocalJob:
     def _place_ranks(self) -> NodeContext:
         node, job_map = self.daemon, self.launch.map
         seats = job_map.on(node.name) if could_start(job_map.count_on(node.name)) else []
-        callers_host, share = self.command.host == os.uname().nodename, 1.0
+        callers_host, cores = self.command.host == os.uname().nodename, node.cores
         if callers_host and self.launch.spec.cpus:
-            seats, share, obeyed = confine(seats, self.launch.spec.cpus, os.sched_getaffinity(0))
+            seats, cpus, obeyed = confine(seats, self.launch.spec.cpus, os.sched_getaffinity(0))
+            cores = len({node.core_of.get(cpu, cpu) for cpu in cpus})
             self._notes += [] if obeyed else [OUTSIDE_CALLERS_CPUS]
         self.ranks = {seat.rank: LocalRank(seat, local) for local, seat in enumerate(seats)}
         return NodeContext(
             node.name,
-            max(round(node.cores * share), 1),
-            max(round(node.threads * share), 1),
+            cores,
             node.environ,
             callers_host,
             node.pretend,
             sum(len(other.ranks) for other in node.local_jobs.values() if not other.ended),
             node.step_variables,
+            quota=node.quota,
+            core_of=node.core_of,
+            gpus=own_topology().gpus if any(seat.gpus for seat in seats) else (),
         )
 
     # For the dialects and for diagnosis.
@@ -155,6 +177,25 @@ class LocalJob:
     def foretell(self, rank: int, raised: bool, status: int, when: float, text: bytes) -> None:
         """A Python rank failed at `when`, by this host's clock, and is on its way out."""
         self._failures.foretold(self.ranks[rank], raised, status, when, text)
+
+    def imports_are_slow(self) -> None:
+        from pyrun.orted.node.preloading import hint
+
+        self._notes += hint(self.daemon.shepherds, self._starter)
+
+    def consoles(self) -> "Consoles":
+        from pyrun.orted.diagnose.consoles.service import Consoles
+
+        self._consoles = self._consoles or Consoles(self, self.daemon.exchange, self._printing)
+        return self._consoles
+
+    def debug(self, rank: int, pid: int, pty: int, news: int) -> None:
+        """A process of this rank has come to pdb's prompt. The descriptors are now ours."""
+        self.consoles().add_pdb(rank, pid, pty, news)
+
+    def _close_consoles(self, rank: int | None = None) -> None:
+        if self._consoles:
+            self._consoles.close(rank)
 
     def remove_at_end(self, starts: list[str]) -> None:
         """Have the shepherd, which outlives a daemon that is killed, remove files by prefix."""
@@ -181,7 +222,7 @@ class LocalJob:
             for dialect in _DIALECTS:  # Now, for ranks on other nodes may call at any moment.
                 self.dialects.append(dialect(self))
         except (PyrunError, OSError) as error:
-            self._fail_to_start(error)
+            self._failures.could_not_start(error)
             self._end()
             return
         self._starting = self.scope.create_task(self._start_ranks())
@@ -189,26 +230,46 @@ class LocalJob:
     async def _start_ranks(self) -> None:
         starter, shepherds = self._starter, self.daemon.shepherds
         try:
-            await starter.prepare()
+            await starter.prepare(self.daemon.link_addresses, self._shipment)
+            await self._failures.hold_shipped()
             settings = starter.settings()
-            if self.launch.spec.preload:
+            preloading = shepherd = None
+            if starter.may_preload:
                 from pyrun.orted.node.preloading import Preloading
 
-                self._preloading = Preloading(shepherds, starter, settings)
-            shepherd = await self._preloading.shepherd() if self._preloading else shepherds.lease()
+                preloading = self._preloading = Preloading(
+                    shepherds, self.launch, starter, settings
+                )
+                shepherd = await preloading.shepherd()
+            if preloading and shepherd:
+                self.forked, settings = True, preloading.settings
+            shepherd = shepherd or shepherds.lease()
         except (StartError, PyrunError, OSError) as error:
-            self._fail_to_start(error)
+            self._failures.could_not_start(error)
             self._end()
             return
         finally:
             self._starting = self._preloading = None
+        self._notes += starter.notes
         self._shepherd = shepherd
         shepherd.on_message = self.scope.guard(self._hear)
         shepherd.send_with_next(("job", settings))
+        if self.launch.spec.want_usage or self.launch.spec.want_profile:
+            from pyrun.orted.diagnose.metering.job import Metering
+
+            send = self._send_profile if self.launch.spec.want_profile else None
+            self._metering = Metering(self, self.daemon.now, self.scope, send)
+            self.dialects.append(self._metering)
         self._batches = starter.batches(self.output, self._stdin, self.dialects)
         self._order_more()
-        while self._early_signals:
-            self._deliver(self._early_signals.pop(0), False)
+        if preloading and preloading.left and 0 in self.ranks:
+            self.say(0, preloading.left)
+        early, self._early_signals = self._early_signals, []
+        for number in early:
+            if preloading and preloading.needs_a_handler(number):
+                self.scope.call_later(_TO_SET_HANDLERS, self._deliver, number, False)
+            else:
+                self._deliver(number, False)
         self._obey_early_stop()
 
     def send(self, message: Record) -> None:
@@ -219,11 +280,15 @@ class LocalJob:
                 self.collectives.receive(message)
             case tree.Stdin(_, _, data):
                 self._stdin.write(data)
+            case tree.Files() if self._shipment:
+                self._shipment.add(message)
             case tree.SignalRanks(_, _, number):
                 self._failures.note_signal(number, "through pyrun")
                 self._signals.forward(number)
             case tree.StopRanks(_, _, number, spare_helpers):
                 self.stop(number, spare_helpers)
+                if number == signal.SIGKILL and not spare_helpers:
+                    self._failures.hurry()
 
     def signal_from_step(self, number: int) -> None:
         """Slurm has sent the daemon a signal that is meant for the ranks."""
@@ -247,6 +312,9 @@ class LocalJob:
         self.stopping = True
         self._failures.note_stop()
         self._batches = iter(())
+        consoles = self._consoles if number != signal.SIGKILL else None
+        if consoles and consoles.dismiss_gdbs(lambda: self._stop(number, spare_helpers)):
+            return
         if self._starting:
             starting, self._starting = self._starting, None
             starting.add_done_callback(self.scope.guard(lambda _: self._end()))
@@ -257,8 +325,9 @@ class LocalJob:
             self._set_deadline(self._shepherd)
         elif self._shepherd:
             self._shepherd.wake()
+            self._signals.stop(int(number))  # First, or a stopped rank would run on before it.
             self._shepherd.send(("stop", 0))
-            self._signals.stop(int(number))
+        self._close_consoles()
 
     def abandon(self, then: Callable[[], None]) -> None:
         """The job is over, or an exception has left it in any state: each step stands alone."""
@@ -274,6 +343,8 @@ class LocalJob:
             self._set_deadline(shepherd)
         for close in self.collectives.close, self._stdin.close_all, self.output.close:
             self.scope.run(close)
+        self.scope.run(self._failures.close)
+        self.scope.run(self._close_consoles)
         while self.dialects:
             self.scope.run(self.dialects.pop().close)
         if not shepherd:
@@ -295,7 +366,7 @@ class LocalJob:
 
     def _give_up_on(self, shepherd: ShepherdHandle) -> None:
         self._notes.append(
-            "pyrun had to kill the shepherd of the job's processes, which did not answer. "
+            "pyrun had to kill the job's supervisor (pyrun-shepherd), which did not answer. "
             "See whether a file server hangs."
         )
         shepherd.on_message = self.scope.guard(lambda _: self._end())  # Only "died" can come.
@@ -304,7 +375,7 @@ class LocalJob:
     def _deliver(self, number: int, stopping: bool) -> None:
         if self._shepherd:
             self._shepherd.send(("stop" if stopping else "signal", number))
-        elif self._starting and (number in ENDING or not self._preloading):
+        elif self._starting:
             self._early_signals.append(number)
 
     # From the shepherd.
@@ -316,13 +387,15 @@ class LocalJob:
             case ("spawned", ranks):
                 for rank, pid, when in ranks:
                     self.ranks[rank].pid, self.ranks[rank].started = pid, when + offset
+                    if rank in self._starter.gated:
+                        self.consoles().add_gated(rank)
                 self._ordered -= 1
                 self._order_more()
             case ("exited", exits):
-                for number, code, stopped, when, peak in exits:
+                for number, code, stopped, when, peak, cpu in exits:
                     rank = self.ranks[number]
                     done = RankExit(
-                        number, rank.pid, code, stopped, rank.started, when + offset, peak
+                        number, rank.pid, code, stopped, rank.started, when + offset, peak, cpu
                     )
                     self._exited(rank, done)
                 limit = self.launch.spec.stall_timeout
@@ -343,7 +416,9 @@ class LocalJob:
                 self._note_ended(stopped, killed)
                 self._end()
             case ("died",):
-                self.fail("node", REFUSED, None, "The shepherd of the job's processes was killed.")
+                self.fail(
+                    "node", REFUSED, None, "The job's supervisor (pyrun-shepherd) was killed."
+                )
                 self._end()
 
     def _order_more(self) -> None:
@@ -353,7 +428,7 @@ class LocalJob:
                 self._shepherd.send(*batch)
                 self._ordered += 1
         except (PyrunError, OSError) as error:
-            self._fail_to_start(error)
+            self._failures.could_not_start(error)
             self.stop(signal.SIGTERM)
         if not self._ordered:
             self._report_started()
@@ -363,6 +438,7 @@ class LocalJob:
         for dialect in self.dialects:
             dialect.rank_ended(rank)
         self._stdin.close(rank.rank)
+        self._close_consoles(rank.rank)
         self._failures.exited(rank, done)
         self.collectives.rank_ended(rank.rank)
 
@@ -394,6 +470,12 @@ class LocalJob:
             self._report_ended()
 
     def _report_ended(self) -> None:
+        self._failures.when_examined(self._send_ended)
+
+    def _send_ended(self) -> None:
+        if self._metering and not self._metering.figures:
+            self._metering.finish(self._notes, self._send_ended)
+            return
         all_ranks = self.launch.spec.want_ranks
         exits = [
             done.replace(stopped=False) if rank.failed else done
@@ -401,8 +483,11 @@ class LocalJob:
             if (done := rank.exit) and (all_ranks or rank.failed or done.stopped)
         ]
         summary = [NodeExits.of(self.job, self.daemon.name, exits)] if exits else []
+        if self._metering and self.launch.spec.want_usage:
+            summary = [each.replace(usage=self._metering.figures) for each in summary]
         notes = [Note(text, [self.daemon.name]) for text in self._notes]
-        self._up(tree.Ended(*self._key, merge_failures(self._failures.failures), summary, notes))
+        failures, reasons = merge_failures(self._failures.failures), self._failures.reasons()
+        self._up(tree.Ended(*self._key, failures, summary, notes, reasons=reasons))
         self.output.finish()
 
     def _report_started(self) -> None:
@@ -410,24 +495,16 @@ class LocalJob:
             self._started = True
             self._up(tree.Started(*self._key))
 
-    def _fail_to_start(self, error: StartError | PyrunError | OSError) -> None:
-        if isinstance(error, OSError) and error.errno == errno.EAGAIN:
-            error = out_of_processes()
-        elif isinstance(error, OSError):
-            error = PyrunError(f"Cannot start the ranks: {error.strerror}.")
-        if isinstance(error, StartError):
-            self.fail("start", error.args[0], None, *error.args[1:])
-        else:
-            self.fail("start", REFUSED, None, error.message, error.remedy)
-
     async def _clear_scratch(
-        self, folder: str, shipped: dict[str, int], then: Callable[[], None]
+        self, folder: str, shipped: dict[bytes, int], then: Callable[[], None]
     ) -> None:
         """The shepherd has done so, unless there was none or it was killed."""
+        gone = False
         with suppress(TimeoutError, LimitError):
             async with asyncio.timeout(_TO_CLEAR):
-                if not await in_thread(scratch.clear, folder, shipped):
-                    self._notes.append(f"The files that ranks wrote have been kept in {folder}")
+                gone = await in_thread(scratch.clear, folder, shipped)
+        if self._shipment and not gone:
+            self._notes += self._shipment.report_kept(folder)
         then()
 
     def _stdin_stalled(self, rank: int) -> None:
@@ -456,11 +533,20 @@ class LocalJob:
         if self.launch.spec.stall_timeout:
             self._up(tree.Printing(*self._key))
 
+    def _may_prompt(self, rank: int) -> bool:
+        """Somebody watches, or may have to answer; or there is no other rank to cut in."""
+        alone = self.launch.map.size == 1 and self.launch.parent is None
+        return bool(self.launch.spec.terminal) or self._stdin.is_open(rank) or alone
+
     def _excuse_silence(self, interval: float) -> None:
         """Only helpers are left here. Their limit is the grace period, not --stall-timeout."""
         if not self.ended:
             self._printing()
             self.scope.call_later(interval, self._excuse_silence, interval)
 
+    def _send_profile(self, rank: int, data: bytes) -> None:
+        self._sink(tree.Output(*self._key, rank, tree.PROFILE, self.daemon.now(), data))
+
     def _emit(self, stream: Stream, data: bytes) -> None:
+        self._failures.printed(self.ranks[stream.rank], stream, data)
         self._sink(tree.Output(*self._key, stream.rank, stream.number, self.daemon.now(), data))

@@ -8,31 +8,36 @@ import asyncio
 import fcntl
 import os
 import select
+import time
 from collections.abc import Callable
 
 from pyrun.orted.system.scope import Scope
-from pyrun.protocol.tree import OUTPUT_COST, STDERR, STDOUT
+from pyrun.protocol.tree import OUTPUT_COST, RETURNED, STDERR, STDOUT
 
 MAX_LINE = 1 << 20  # A longer one is released in pieces.
 TAIL_SIZE = 1 << 14
+_STDOUT_TAIL_SIZE = 1 << 11
 _PATIENCE = 0.5  # For the rest of a line, in seconds of reading.
 _TICK = 0.125
 _PIPE_SIZE = 1 << 16
 _MAX_LARGE_PIPES = 16  # The kernel counts them against a quota of the user's.
 _READS_AT_ONCE = 64
+_TERMINAL_READS = 32  # A pty holds as much as a pipe, but gives 4 KiB at a time.
 
 
 class Stream:
     """One pipe or terminal of one rank."""
 
-    def __init__(self, rank: int, number: int, descriptor: int) -> None:
+    def __init__(self, rank: int, number: int, descriptor: int, terminal: str = "") -> None:
+        self.terminal = terminal  # The path of the rank's end, if it is a pty.
         self.rank = rank
         self.number = number
         self.descriptor = descriptor  # -1 after its end.
         self.read_size = _PIPE_SIZE
         self.partial = bytearray()  # What followed the last newline,
         self.age = self.silence = 0  # the ticks since it began, and since it last grew.
-        self.tail = b""  # Of stderr.
+        self.tail = b""  # The last that it has had,
+        self.tail_time = 0.0  # and when, by the monotonic clock.
         self.held: bytearray | None = None  # If set, it takes all that is read, until `resume`.
 
 
@@ -43,12 +48,17 @@ class OutputReader:
         emit: Callable[[Stream, bytes], None],
         on_end: Callable[[], None],
         window: int,
-        on_printing: Callable[[], None] = lambda: None,
+        on_printing: Callable[[], None],
+        may_prompt: Callable[[int], bool],
     ) -> None:
-        """`on_printing` is called now and then while an unfinished line grows."""
+        """`on_printing` is called now and then while an unfinished line grows.
+
+        `may_prompt` says of a rank whether a line that it leaves unfinished is to be shown so.
+        """
         self._scope = scope
         self._emit = emit
         self._on_printing = on_printing
+        self._may_prompt = may_prompt
         self._on_end = on_end
         self._window = self._credit = window
         self._loop = asyncio.get_running_loop()
@@ -61,10 +71,10 @@ class OutputReader:
         self._finishing = False
         self._keep_up()
 
-    def add(self, rank: int, number: int, descriptor: int) -> Stream:
+    def add(self, rank: int, number: int, descriptor: int, terminal: str = "") -> Stream:
         os.set_blocking(descriptor, False)
         self._epoll.register(descriptor, select.EPOLLIN)
-        stream = self._streams[descriptor] = Stream(rank, number, descriptor)
+        stream = self._streams[descriptor] = Stream(rank, number, descriptor, terminal)
         return stream
 
     def credit(self, size: int) -> None:
@@ -78,9 +88,18 @@ class OutputReader:
 
     def drain(self, stream: Stream) -> None:
         """Read a failed rank's last words, whether or not there is credit for them."""
-        if stream.descriptor >= 0:
-            self._read(stream)
-            self._keep_up()
+        for _ in range(_TERMINAL_READS if stream.terminal else 1):
+            if stream.descriptor < 0 or not self._read(stream):
+                break
+        self._keep_up()
+
+    def catch_up(self, stream: Stream) -> None:
+        """Send at once what a rank has written so far, if there is credit for it."""
+        while stream.descriptor >= 0 and self._credit > 0 and self._read(stream):
+            pass
+        if self._credit > 0:
+            self._release(stream)
+        self._keep_up()
 
     def resume(self, stream: Stream, data: bytes) -> None:
         """Stop holding a stream's output, and pass on `data` in place of what was held."""
@@ -155,11 +174,14 @@ class OutputReader:
         return True
 
     def _take(self, stream: Stream, data: bytes) -> None:
-        if stream.number == STDERR:
-            stream.tail = (stream.tail + data[-TAIL_SIZE:])[-TAIL_SIZE:]
-        elif len(data) == _PIPE_SIZE == stream.read_size:
+        size = TAIL_SIZE if stream.number == STDERR else _STDOUT_TAIL_SIZE
+        end = _without_colours(data[-size:]) if stream.terminal else data[-size:]
+        stream.tail, stream.tail_time = (stream.tail + end)[-size:], time.monotonic()
+        if stream.number != STDERR and len(data) == _PIPE_SIZE == stream.read_size:
             self._enlarge(stream)
         cut = data.rfind(b"\n") + 1
+        if stream.terminal and stream.number == STDERR and _is_bar(data):
+            cut = len(data)
         if cut:
             whole = cut == len(data) and not stream.partial
             self.send(stream, data if whole else b"".join((stream.partial, memoryview(data)[:cut])))
@@ -193,10 +215,16 @@ class OutputReader:
             stream.silence += 1
             if stream.silence * _TICK > _PATIENCE:
                 if not self._read(stream):
-                    self._release(stream)
+                    self._fall_silent(stream)
             elif stream.age * _TICK > _PATIENCE and b"\r" in stream.partial:
                 self._release(stream)
         self._keep_up()
+
+    def _fall_silent(self, stream: Stream) -> None:
+        if stream.number == RETURNED or b"\r" in stream.partial or self._may_prompt(stream.rank):
+            self._release(stream)
+        else:  # Another rank's output would land in the middle of the line.
+            self._unfinished.discard(stream)
 
     def _release(self, stream: Stream) -> None:
         if stream.partial:
@@ -216,6 +244,18 @@ class OutputReader:
         self._epoll.unregister(stream.descriptor)
         os.close(stream.descriptor)
         stream.descriptor = -1
+
+
+def _without_colours(data: bytes) -> bytes:
+    """Programs colour what they write to a terminal, and the tail is searched for a cause."""
+    import re
+
+    return re.sub(rb"\x1b\[[0-9;]*m", b"", data)
+
+
+def _is_bar(data: bytes) -> bool:
+    """Whether it ends with a progress bar, or with the move back from one. Those cannot wait."""
+    return b"\r" in data.rpartition(b"\n")[2] or data.endswith(b"\x1b[A")
 
 
 def open_terminal(rows: int, columns: int) -> tuple[int, int]:

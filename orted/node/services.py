@@ -4,7 +4,8 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
-from pyrun.mappers.machine import count_cpus
+from pyrun.mappers.machine import cores_by_cpu, count_cpus
+from pyrun.mappers.quota import cpu_quota
 from pyrun.mappers.slurm_step import in_step
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.tree.children import Children
@@ -31,6 +32,7 @@ class NodeServices(Generic[J]):
         self.shepherds = shepherds
         self.window = window  # Of each job's output.
         self.cores, self.threads = count_cpus()
+        self.core_of, self.quota = cores_by_cpu(), cpu_quota()
         self.environ = {portable(name): portable(value) for name, value in os.environb.items()}
         self.in_step = in_step(os.environ)  # Of a Slurm job.
         self.step_variables: dict[str, str | None] = {}
@@ -40,6 +42,11 @@ class NodeServices(Generic[J]):
         self.local_jobs: dict[int, J] = {}  # Each enters itself here.
         self.on_leave: list[Callable[[], Awaitable[object]]] = []  # Awaited before we exit.
         self._clock = clock
+
+    @property
+    def link_addresses(self) -> list[str]:
+        """Our ends of the links to other daemons."""
+        return [self.link_address, *(child.link.local_address for child in self.children.all)]
 
     def now(self) -> float:
         """The time on the head's clock."""

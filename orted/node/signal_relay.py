@@ -25,7 +25,7 @@ class RankSignals:
         self._witnessed: dict[int, float] = {}  # When the shepherd last got each signal,
         self._from_step: dict[int, float] = {}  # and when the daemon did.
         self._forwarded: dict[int, float] = {}
-        self._stops: set[int] = set()
+        self._stopped = False
 
     def witnessed(self, number: int) -> None:
         self._witnessed[number] = self._loop.time()
@@ -43,9 +43,9 @@ class RankSignals:
             self._send(number, False, self._witnessed, self._from_step)
 
     def stop(self, number: int) -> None:
-        """Several causes may ask for the same signal, and Slurm's time limit sends it twice."""
-        if number not in self._stops:
-            self._stops.add(number)
+        """Only the first counts: another would cut short the saving that it has begun."""
+        if not self._stopped:
+            self._stopped = True
             self._send(number, True, self._witnessed)
 
     def _send(self, number: int, stopping: bool, *other_ways: dict[int, float]) -> None:

@@ -44,6 +44,10 @@ class StdinWriter:
         os.set_blocking(self._pipes[rank], False)
         return theirs
 
+    def is_open(self, rank: int) -> bool:
+        """Whether more input may come for a rank."""
+        return rank in self._pipes
+
     def write(self, data: bytes) -> None:
         """An empty piece is the end of the input."""
         del self._data[: len(self._data) - max(self._unwritten.values(), default=0)]

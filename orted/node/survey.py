@@ -1,9 +1,8 @@
 """Reporting the topologies of this node and all below it, merged so that each kind travels once."""
 
 import asyncio
-from functools import cache
 
-from pyrun.mappers.machine import read_topology
+from pyrun.mappers.machine import own_topology
 from pyrun.orted.tree.children import Children
 from pyrun.orted.tree.exchange import Exchange, Incoming
 from pyrun.protocol.errors import DisconnectedError
@@ -12,8 +11,6 @@ from pyrun.protocol.topology import Topology
 
 
 def install(host: str, exchange: Exchange, children: Children) -> None:
-    own = cache(read_topology)
-
     async def of_child(name: str) -> Topologies:
         try:
             found: Topologies = await exchange.ask(name, Survey())
@@ -22,8 +19,8 @@ def install(host: str, exchange: Exchange, children: Children) -> None:
         return found
 
     async def of_this_node() -> Topologies:
-        gpus = own().gpus
-        alike = own().replace(gpus=tuple(gpu.replace(aliases=()) for gpu in gpus))
+        gpus = own_topology().gpus
+        alike = own_topology().replace(gpus=tuple(gpu.replace(aliases=()) for gpu in gpus))
         return Topologies([(alike, [host])], {host: tuple(g.aliases for g in gpus)} if gpus else {})
 
     async def survey(_request: Survey, _call: Incoming) -> Topologies:

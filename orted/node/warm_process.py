@@ -15,8 +15,9 @@ _MAX_PRINTED = 1 << 20  # Of each stream, from its end.
 class WarmHandle:
     """It starts as inside/warm/becoming.py, with streams of the kinds that ranks will have."""
 
-    def __init__(self, shepherds: ShepherdPool, terminal: tuple[int, int] | None) -> None:
-        self.warnings: list[str] = []
+    def __init__(self, shepherds: ShepherdPool, *terminals: tuple[int, int] | None) -> None:
+        self.left = ""  # In words, the modules that each rank must import itself.
+        self.handled: list[int] = []  # The signals for which its imports have set handlers.
         self.printed_by_imports: list[bytes] = []
         self._loop = asyncio.get_running_loop()
         self._answers: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
@@ -27,7 +28,7 @@ class WarmHandle:
             reading, writing = os.pipe()
             os.close(writing)
             theirs.append(reading)
-            for text, size in zip(self._printed, (terminal, None), strict=True):
+            for text, size in zip(self._printed, terminals, strict=True):
                 reading, writing = _open_stream(size)
                 theirs.append(writing)
                 self._streams[reading] = text

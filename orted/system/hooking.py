@@ -4,7 +4,9 @@
     python ARGS, a #! script  inside/startup/ goes first on PYTHONPATH, and its sitecustomize
                               takes it off again before the program begins
 
-Any other program, a shell script that starts Python included, sees no change.
+Any other program, a shell script that starts Python included, sees no change. Only under
+--post-mortem does it get that PYTHONPATH too, and the Pythons that it starts then have our pdb.
+For an exception that leaves such a Python waiting in MPI, see diagnose/stuck_finalize.py.
 """
 
 import os
@@ -16,6 +18,7 @@ from pyrun.protocol.job import App, portable
 
 _STARTUP = portable(os.path.dirname(os.path.abspath(orders.__file__))) + "/startup"
 _RUNNER = f"{_STARTUP}/main.py"
+_BEHIND_SCRIPT = "PYRUN_BEHIND_SCRIPT"
 # These become the program that they are given, and do not look at PYTHONPATH.
 _BECOMING = ("env", "nice", "nohup", "ionice", "chrt", "taskset", "numactl", "stdbuf", "setarch")
 
@@ -29,8 +32,10 @@ def hook(app: App, program: Program, environment: dict[str, str]) -> list[str]:
     if not _is_python(argv):
         interpreter = program.interpreter
         if not _is_python(interpreter):
-            return argv
-        if program.path.endswith(".py"):
+            if environment.get("PYRUN_POST_MORTEM") != "1":
+                return argv
+            environment[_BEHIND_SCRIPT] = "1"
+        elif program.path.endswith(".py"):
             return [*interpreter, _RUNNER, argv[0] if "/" in argv[0] else program.path, *argv[1:]]
     if ":" not in _STARTUP:
         users = environment.get("PYTHONPATH")
@@ -38,6 +43,12 @@ def hook(app: App, program: Program, environment: dict[str, str]) -> list[str]:
         rest = "" if users is None else f":{users}" if users else "/"
         environment["PYTHONPATH"] = _STARTUP + rest
     return argv
+
+
+def tells_of_exceptions(argv: list[str], environment: dict[str, str]) -> bool:
+    """Of a command and an environment as `hook` has left them."""
+    on_path = environment.get("PYTHONPATH", "").startswith(_STARTUP)
+    return _RUNNER in argv or (on_path and _BEHIND_SCRIPT not in environment)
 
 
 def unhooked(app: App, program: Program, environment: dict[str, str]) -> list[str]:
@@ -56,6 +67,7 @@ def unhooked(app: App, program: Program, environment: dict[str, str]) -> list[st
 
 def _unhook(environment: dict[str, str]) -> None:
     """A pyrun that runs as a rank passes on the variables that it started with, ours included."""
+    environment.pop(_BEHIND_SCRIPT, None)
     first, colon, users = environment.get("PYTHONPATH", "").partition(":")
     if first.rstrip("/").endswith("/orted/inside/startup"):
         if colon or first.endswith("/"):

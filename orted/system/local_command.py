@@ -9,8 +9,9 @@ class LocalCommand(Record):
     env: dict[str, str] = {}  # The variables of whoever gave the command,
     host: str = ""  # and the host on which they did.
     ship: list[ShippedFile] = []
+    own_files: dict[str, str] = {}  # As in JobSpec.
 
     @classmethod
     def of(cls, spec: JobSpec) -> "LocalCommand":
         """The one that the job's client gave for all nodes."""
-        return cls(spec.apps, spec.env, spec.host, spec.ship)
+        return cls(spec.apps, spec.env, spec.host, spec.ship, spec.own_files)

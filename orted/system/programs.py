@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from pyrun.orted.inside.spawn import Unstartable, find_program
+from pyrun.orted.system import containers
 from pyrun.orted.system.limits import FEWER_PROCESSES
 from pyrun.orted.system.python_command import is_python_name
 from pyrun.protocol.errors import NOT_EXECUTABLE, NOT_FOUND, REFUSED
@@ -37,6 +38,8 @@ class Program(Record):
     links_open_mpi: bool  # It does, or a program among its arguments.
     open_mpi_wheel: str | None  # The virtual environment from whose wheel it gets Open MPI.
     stripped: tuple[list[str], str] | None  # See `_stripped_by_command`.
+    in_image: bool  # It runs in a container, where we cannot see what it links.
+    closes_descriptors: bool  # It starts a container that PMI_FD would not reach.
 
 
 def examine(app: App, search_path: str | None, library_path: str) -> Program:
@@ -44,6 +47,7 @@ def examine(app: App, search_path: str | None, library_path: str) -> Program:
     path = find(app.argv[0], app.cwd, search_path)
     compiled = _is_compiled(path, second)
     named = filter(None, (find(word, app.cwd, search_path) for word in _program_words(app)))
+    words = _with_scripts_read(app, path, compiled)
     try:
         directory = os.stat(raw(app.cwd)).st_ino
     except (OSError, ValueError):
@@ -57,13 +61,28 @@ def examine(app: App, search_path: str | None, library_path: str) -> Program:
         any(_links_open_mpi(each, library_path, second) for each in named),
         _open_mpi_wheel(_behind_wrappers(app, search_path), second),
         _stripped_by_command(app, search_path),
+        bool(containers.runtime_among(words)),
+        containers.closes_descriptors(words),
     )
 
 
 def deciding_words(app: App) -> list[str]:
     """Apps that agree in these and in their directory and paths get the same from `examine`."""
     wrapped = app.python or os.path.basename(app.argv[0]) in _WRAPPERS
-    return app.argv if wrapped else _program_words(app)
+    return app.argv if wrapped or containers.runtime_among(app.argv) else _program_words(app)
+
+
+def _with_scripts_read(app: App, path: str, compiled: bool) -> list[str]:
+    """The command's words, and those of the shell script that it is or runs."""
+    if app.python or is_python_name(app.argv[0]):
+        return []
+    words = _with_scripts_split(app.argv[:_MAX_WORDS])
+    if not compiled:
+        return words + containers.words_of_script(path)
+    if os.path.basename(path) in _SHELLS and app.argv[1:]:
+        script = os.fsdecode(raw(os.path.join(app.cwd, app.argv[1])))
+        return words + (containers.words_of_script(script) if os.path.isfile(script) else [])
+    return words
 
 
 def _program_words(app: App) -> list[str]:
@@ -106,8 +125,11 @@ def explain_unstartable(app: App, what: str, number: int) -> tuple[int, str, str
     """The exit status, cause and remedy for a shepherd's "unstartable"."""
     program, reason = app.argv[0], os.strerror(number).lower()
     if what == "directory":
-        remedy = "Create it there, or choose another with --wdir."
+        remedy = "Create it there, choose another with --wdir, or send it with --ship."
         return REFUSED, f"Cannot enter the directory {app.cwd}: {reason}.", remedy
+    if what == "memory":
+        remedy = "Leave out --mem-bind. In a container, binding memory needs CAP_SYS_NICE."
+        return REFUSED, f"Cannot bind memory: {reason}.", remedy
     cause = f"Cannot run {program}: {reason}."
     if number == errno.ENOENT and "/" not in program:
         return NOT_FOUND, f"Cannot run {program}: not found.", "Check its name, and PATH."

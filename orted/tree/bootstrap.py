@@ -27,6 +27,7 @@ from pyrun.protocol.link import Link
 from pyrun.protocol.membership import Adopt, Joined, NodeInfo, Redirect, StartFailure
 from pyrun.protocol.placement import Host
 from pyrun.protocol.record import Record
+from pyrun.protocol.settings import UniverseSettings
 from pyrun.protocol.version import PROTOCOL, RELEASE
 
 _SETTLE = 2.0  # After one failure, seconds to wait for the next, so that all are told together.
@@ -71,6 +72,7 @@ class Bootstrap:
         self._patience: asyncio.Timeout | None = None  # Of `gather`.
         self._arrivals = 0
         self._reported = False
+        self._newcomers: set[str] | None = None  # Those that `extend` is gathering.
 
     def open(self, key: str) -> Contact:
         contact = Contact(self.terms.universe, self._listener.addresses, self._listener.port, key)
@@ -99,7 +101,7 @@ class Bootstrap:
             hosts, settings, os.environ, self.open_to_all or settings.best_effort
         )
         for command in launcher.commands(request, daemon_argv(settings)):
-            remote = Remote(command, self._start_data)
+            remote = Remote(command, self._start_data, self._remotes)
             self._remotes[remote] = background(self._run(remote))
 
     async def gather(self) -> Joined:
@@ -118,6 +120,26 @@ class Bootstrap:
         for remote in self._remotes:
             remote.relaying = not self._failures
         return Joined(self._nodes, self._failures)
+
+    async def extend(self, hosts: list[Host], settings: UniverseSettings) -> Joined:
+        """Start and gather further daemons, while those that are in go on working."""
+        self.terms = self.terms.replace(below=hosts, settings=settings)
+        self._deadline = self._loop.time() + settings.start_timeout
+        self._newcomers = {host.name for host in hosts}
+        self._nodes, self._failures, self._gathering = [], [], {}
+        self._complete, self._patience, self._reported = self._loop.create_future(), None, False
+        try:
+            self.start()
+            joined = await self.gather()
+        finally:
+            self._newcomers, self._failures, self._reported = None, [], True
+        present = self._daemon.children.routes
+        missing = {host.name for host in hosts} - present.keys()
+        for remote in list(self._remotes):
+            remote.relaying = True
+            if missing.issuperset(remote.command.hosts):
+                self._remotes.pop(remote).cancel()
+        return joined.replace(nodes=[node for node in joined.nodes if node.name in present])
 
     async def until_commands_end(self) -> None:
         """Return when every ssh or srun of ours has ended."""
@@ -144,6 +166,10 @@ class Bootstrap:
         elif self._failures and not self.terms.settings.best_effort:
             self._patience.reschedule(min(self._deadline, self._loop.time() + _SETTLE))
 
+    def _is_gathering(self, name: str) -> bool:
+        """Whether what becomes of this daemon is part of a start that is still going on."""
+        return not self._reported and (self._newcomers is None or name in self._newcomers)
+
     def _report_progress(self) -> None:
         self._ticking = self._loop.call_later(_PROGRESS, self._report_progress)
         self._daemon.parent.send(membership.Progress(self._arrivals))
@@ -163,14 +189,15 @@ class Bootstrap:
         elif isinstance(message, membership.Progress):
             self._arrivals += message.count
         elif isinstance(message, membership.Listening):
-            if not self._daemon.root:
+            if self._daemon.root:
+                for name in message.names:
+                    self._introduce(name, message.where)
+            else:
                 self._daemon.parent.send(message)
-            for name in message.names if self._daemon.root else ():
-                self._introduce(name, message.where)
 
     def lose(self, child: Child, reason: str) -> bool:
         """Returns whether the loss is only a failure to start, which the head need not hear of."""
-        if self._reported:
+        if not self._is_gathering(child.name):
             for remote, task in self._remotes.items():
                 if remote.command.hosts == [child.name] and not self.open_to_all:
                     task.cancel()  # To a host that is cut off, ssh would wait for minutes.
@@ -238,7 +265,7 @@ class Bootstrap:
                 f"The universe has a node called {name} already.", "Give this one another name."
             )
             _turn_away(link, Refusal.of(taken))
-        elif self.open_to_all and self._reported and name and not daemon.leaving:
+        elif self.open_to_all and name and not self._is_gathering(name) and not daemon.leaving:
             self._adopt(name, link, [])
         else:
             _turn_away(link, Refusal.of(NotFoundError(f"No daemon called {name} is expected.")))

@@ -21,11 +21,16 @@ _HANDSHAKE_TIMEOUT = 30.0
 _MAX_STRANGERS = 1024  # Then the oldest makes room: idle connections must not lock anybody out.
 
 
+class PortsTakenError(UsageError):
+    """No port that may be used is free."""
+
+
 class Listener:
     def __init__(self, settings: UniverseSettings, favourite_port: int = 0) -> None:
         self._listeners: list[socket.socket] = []
         self._timeout = settings.heartbeat_timeout
         self._acceptors: list[Acceptor] = []
+        self.turned_away = ""  # The address of the last peer that did not show the key.
         self._handshakes: dict[asyncio.Task[None], None] = {}
         if settings.launcher == "local" and not settings.interfaces:
             self.addresses = bound = ["127.0.0.1"]
@@ -73,7 +78,7 @@ class Listener:
                 self.close()
                 if error.errno not in (errno.EADDRINUSE, errno.EACCES):
                     raise PyrunError(f"Cannot listen for daemons: {error.strerror}.") from None
-        raise UsageError(
+        raise PortsTakenError(
             f"No port of --port-range is free on {socket.gethostname()}.",
             "Give a wider range, above 1023.",
         )
@@ -97,7 +102,9 @@ class Listener:
 
         link.on_hello = greeted
         link.on_message = lambda first: self._on_visitor(link, first)
+        address = ""
         try:
+            address = connection.getpeername()[0]
             await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: link,
                 connection,
@@ -105,6 +112,7 @@ class Listener:
                 ssl_handshake_timeout=_HANDSHAKE_TIMEOUT,
             )
         except OSError:
+            self.turned_away = address or self.turned_away
             connection.close()
 
 

@@ -6,13 +6,16 @@ this very node, which look like one more child. There is no I/O here.
 
 from collections import deque
 from collections.abc import Callable, Collection
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from pyrun.orted.tree.broadcast import broadcast
 from pyrun.protocol import tree
 from pyrun.protocol.notices import Note, merge_notes
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import Failure, NodeExits, merge_failures
+
+if TYPE_CHECKING:
+    from pyrun.protocol.crash import Reason
 
 
 class Member(Protocol):
@@ -42,12 +45,14 @@ class Reduction:
         self._failures: list[Failure] = []
         self._exits: list[NodeExits] = []
         self._notes: list[Note] = []
+        self._reasons: list[Reason] = []
         self._told: set[object] = set()
         self._rounds: dict[tuple[str, int], list[bytes]] = {}
         self._taking: set[Member] = set()
         self._output: deque[tuple[Member, tree.Output]] = deque()
         self._credit = window
         self._earned: dict[Member, int] = {}
+        self._stored: dict[Member, int] = {}
 
     def down(self, message: tree.JobMessage) -> None:
         if isinstance(message, tree.Credit):
@@ -81,12 +86,18 @@ class Reduction:
                 self._tell_once(failure.kind, message)
             case tree.StdinTaken(_, _, wanted):
                 self._taken(member, wanted)
-            case tree.Printing() | tree.SlowToEnd():
+            case tree.Stored(_, _, pieces):
+                self._note_stored(member, pieces)
+            case tree.Printing() | tree.SlowToEnd() | tree.Kept():
                 self._up(message)
             case tree.Ended(_, _, failures, exits, notes):
                 self._notes += notes
                 self._failures += failures
                 self._exits += exits
+                if message.reasons:
+                    from pyrun.protocol.crash import first_reasons
+
+                    self._reasons = first_reasons(self._reasons + message.reasons)
         self._owing.get(type(message), set()).discard(member)
         self._pass_on()
 
@@ -103,6 +114,13 @@ class Reduction:
         if key not in self._told:
             self._told.add(key)
             self._up(message)
+
+    def _note_stored(self, member: Member, pieces: int) -> None:
+        """The slowest member sets the pace."""
+        before, self._stored[member] = self._stored.get(member, -1), pieces
+        all_are_ready = len(self._stored) == len(self._members)
+        if all_are_ready and (least := min(self._stored.values())) > before:
+            self._up(tree.Stored(*self._launch, least))
 
     def _taken(self, member: Member, wanted: bool) -> None:
         if not wanted and member in self._readers:
@@ -129,6 +147,8 @@ class Reduction:
             del self._owing[kind]
             if kind is tree.Ended:
                 failures, notes = merge_failures(self._failures), merge_notes(self._notes)
-                self._up(tree.Ended(*self._launch, failures, self._exits, notes))
+                self._up(
+                    tree.Ended(*self._launch, failures, self._exits, notes, reasons=self._reasons)
+                )
             else:
                 self._up(kind(*self._launch))

@@ -7,14 +7,15 @@ reads all the rest from stdin as data, so nothing of the user's passes through a
 import asyncio
 import json
 import os
-import re
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import closing, suppress
 from typing import Any
 
 from pyrun.orted.launchers import Command
+from pyrun.orted.launchers.ssh_log import SshLog, without_ssh_lines
 from pyrun.orted.system.pipes import Pipes
 from pyrun.orted.system.subreaper import known_children
 from pyrun.orted.tree.marks import IMPORTED, NO_INPUT, PYTHON
@@ -27,13 +28,8 @@ _PROGRAM = (
     'sys.path[:0]=start["path"];'
     "from pyrun.orted.node.boot import main;main(start)"
 )
-_BLANK_LINES = (
-    b"\n" * 16
-)  # For each `read` in the user's ~/.bashrc. JSON may begin with blank lines.
-_TOO_MANY_LOGINS = (b"kex_exchange_identification", b"ssh_exchange_identification")
-# Only ssh itself ends its lines so. Once its daemon is in, its troubles are no news: if they
-# matter, the link is lost too, and that is reported.
-_FROM_SSH = re.compile(rb"^.*\r\n", re.MULTILINE)
+# For each `read` in the user's ~/.bashrc. JSON may begin with blank lines.
+_BLANK_LINES = b"\n" * 16
 _KEPT = 4096
 _LAST_WORDS = 0.5  # Seconds after an exit, in case something that it left holds the pipes open.
 
@@ -43,33 +39,64 @@ def daemon_argv(settings: UniverseSettings) -> list[str]:
 
 
 class Remote(asyncio.SubprocessProtocol):
-    def __init__(self, command: Command, start: Callable[[], Awaitable[dict[str, Any]]]) -> None:
+    def __init__(
+        self,
+        command: Command,
+        start: Callable[[], Awaitable[dict[str, Any]]],
+        others: Collection["Remote"] = (),
+    ) -> None:
         """`start` gives what a daemon needs to find us, once there is a key."""
         self.command = command
         self.relaying = False  # Its daemons are in: whatever it says now is news.
         self._start = start
+        self._others = others  # Those that run at the same time.
         self._marks = {PYTHON: 0, NO_INPUT: 0, IMPORTED: 0}
-        self._stdout = self._stderr = b""
+        self._stdout, self._stderr = b"", SshLog()
         self._status: int | None = None
+        self._got_in = 0.0  # When.
+        self._words_before = b""  # Of another program, which was tried first.
 
     async def run(self) -> None:
         """Return when the command has ended for good. Cancelling kills it."""
         delay = 0.1
         while True:
+            began = time.monotonic()
             await self._run_once()
-            if self._marks[PYTHON] or not any(sign in self._stderr for sign in _TOO_MANY_LOGINS):
+            if self._marks[PYTHON]:
                 return
-            await asyncio.sleep(delay * (1 + os.urandom(1)[0] / 256))  # sshd's MaxStartups.
+            if (other := self.command.fallback) and other[0].encode() in self._stderr.words():
+                if other[1].argv[0] != self.command.argv[0]:
+                    self._words_before = self._stderr.words()
+                self.command = other[1]
+                continue
+            if not (self._stderr.was_turned_away() or await self._was_crowded_out(began)):
+                return
+            await asyncio.sleep(delay * (1 + os.urandom(1)[0] / 256))
             delay = min(2 * delay, 2)
+
+    async def _was_crowded_out(self, began: float) -> bool:
+        """A ProxyCommand may not say why it ended. If it let in another of ours, it was busy."""
+        proxy = self._proxy()
+        while proxy and self._stderr.was_cut_off():
+            if any(o._got_in > began and o._proxy() == proxy for o in self._others):
+                return True
+            under_way = (o for o in self._others if not o._got_in and o._status is None)
+            if not any(other._proxy() == proxy for other in under_way):
+                break
+            await asyncio.sleep(0.1)
+        return False
+
+    def _proxy(self) -> bytes | None:
+        return self._stderr.proxy(self.command.hosts[0])
 
     def failure(self, hosts: list[str], address: str) -> StartFailure:
         """Why these of its hosts have not come, as far as can be told."""
-        everyone = len(self.command.hosts)
+        everyone, words = len(self.command.hosts), self._stderr.words()[-_KEPT:]
         failure = StartFailure(
             hosts,
             "launcher",
             os.path.basename(self.command.argv[0]),
-            self._stderr.decode(errors="replace").strip(),
+            (self._words_before + words).decode(errors="replace").strip(),
             timed_out=self._status is None,
             address=address,
         )
@@ -80,20 +107,21 @@ class Remote(asyncio.SubprocessProtocol):
         if self._marks[PYTHON] > self._marks[IMPORTED]:
             return failure.replace(step="import")
         # ssh keeps 255 for itself. srun has no such status, but says so when exec fails.
-        ran = self._status not in (None, 255) if everyone == 1 else False
-        if b"execve(" in self._stderr or (ran and not self.command.name_variable):
+        ran = everyone == 1 and self._status not in (None, 255)
+        ran = ran and b"error: executing task of job" not in words  # qrsh's own.
+        if b"execve(" in words or (ran and not self.command.name_variable):
             return failure.replace(step="interpreter")
         return failure
 
     async def _run_once(self) -> None:
-        self._status, self._stdout, self._stderr = None, b"", b""
+        self._status, self._stdout, self._stderr = None, b"", SshLog()
         self._heard, self._exited = asyncio.Event(), asyncio.Event()
         with closing(Pipes(self._received)) as pipes:
             try:
                 transport = await pipes.spawn(self, self.command.argv, self.command.env)
             except OSError as error:
                 self._status = 255
-                self._stderr = f"{self.command.argv[0]}: {error.strerror}".encode()
+                self._stderr.feed(f"{self.command.argv[0]}: {error.strerror}".encode())
             else:
                 await self._watch(transport, pipes)
 
@@ -130,14 +158,16 @@ class Remote(asyncio.SubprocessProtocol):
             for mark in self._marks:
                 self._marks[mark] += lines.count(mark.encode())
             if self._marks[PYTHON]:
+                self._got_in = self._got_in or time.monotonic()
                 self._heard.set()
         elif self.relaying:
             try:
-                os.write(2, _FROM_SSH.sub(b"", data))
+                # ssh's troubles are no news now: if they matter, the link is lost too.
+                os.write(2, without_ssh_lines(data))
             except OSError:
                 pass
         else:
-            self._stderr = (self._stderr + data)[-_KEPT:]
+            self._stderr.feed(data)
 
     def process_exited(self) -> None:
         self._heard.set()

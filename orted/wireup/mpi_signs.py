@@ -93,6 +93,8 @@ def _lacks(pid: int, open_mpi: bool) -> str:
     if "\0\0" in text:
         return ""  # It has written its title over them.
     variables = dict(entry.partition("=")[::2] for entry in text.split("\0"))
+    if not open_mpi and "PMI_PORT" in variables and "PMI_FD" not in variables:
+        return "" if "PMI_ID" in variables else "the variable PMI_ID"
     if missing := [name for name in programs.needed_variables(open_mpi) if name not in variables]:
         return f"the variable {missing[0]}"
     if not open_mpi and not _link(pid, f"fd/{variables['PMI_FD']}").startswith("socket:"):

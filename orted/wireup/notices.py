@@ -1,7 +1,7 @@
 """Hears Python ranks say that they have failed, which may be long before they exit.
 
 It sits among the dialects. The notices are written by inside/last_words.py, which finds our socket
-and our password in the rank API's variable.
+and our password in the rank API's variable. One from inside/prompts.py brings the pty of a pdb.
 """
 
 import _socket
@@ -28,18 +28,23 @@ class _Box:
         asyncio.get_running_loop().add_reader(self._socket.fileno(), self.read)
 
     def read(self) -> None:
-        room = _socket.CMSG_SPACE(_CREDENTIALS_SIZE)
+        room = _socket.CMSG_SPACE(_CREDENTIALS_SIZE) + _socket.CMSG_SPACE(8)
         for _ in range(1024):  # Anybody on this host can write here, and must not hold us.
             try:
-                notice, attached, _, _ = self._socket.recvmsg(_MAX_NOTICE, room)
+                notice, attached, _, _ = self._socket.recvmsg(
+                    _MAX_NOTICE, room, _socket.MSG_CMSG_CLOEXEC
+                )
             except BlockingIOError:
                 return
             pid, uid, _ = memoryview(attached[0][2]).cast("I")
+            descriptors = [each for *_, data in attached[1:] for each in memoryview(data).cast("i")]
             password, _, notice = notice.partition(b" ")
             if uid == os.geteuid() and self._access.admits(password):
-                self._take(notice, pid)
+                self._take(notice, pid, descriptors)
+            for descriptor in descriptors:
+                os.close(descriptor)
 
-    def _take(self, notice: bytes, pid: int) -> None:
+    def _take(self, notice: bytes, pid: int, descriptors: list[int]) -> None:
         head, _, text = notice.partition(b"\n")
         try:
             job, number, kind, code, moment = head.split()
@@ -47,7 +52,11 @@ class _Box:
             rank, status, when = local_job.ranks[int(number)], int(code), float(moment)
         except (ValueError, KeyError):
             return
-        if rank.pid in (0, pid) and not local_job.ended:
+        if kind == b"imports":
+            local_job.scope.run(local_job.imports_are_slow)
+        elif kind == b"console" and len(descriptors) == 2:
+            local_job.scope.run(local_job.debug, rank.rank, pid, *map(os.dup, descriptors))
+        elif rank.pid in (0, pid) and not local_job.ended:
             rank.pid = pid
             local_job.scope.run(
                 local_job.foretell, rank.rank, kind == b"exception", status, when, text

@@ -29,10 +29,11 @@ _HELP = {"-h", "-help", "--help", "help", "-version", "--version"}
 _ON_PURPOSE = "To run separate copies on purpose, use --no-env pmi,pmix."
 _PASS_THEM_ON = (
     "A wrapper (env -i, sudo, a container) must pass on the PMI_* and PMIX_* variables and the "
-    f"descriptor that PMI_FD names, and --no-env must not leave them out. {_ON_PURPOSE}"
+    "descriptor that PMI_FD names, and --no-env must not leave them out. With --pmi-port, no "
+    f"descriptor is needed. {_ON_PURPOSE}"
 )
 _OTHER_LIBRARY = (
-    "Use an MPI library that speaks PMI-1 or PMIx, not one built only for srun or for Cray's PMI, "
+    "Use an MPI library that speaks PMI-1, PMI-2 or PMIx, not one built only for Cray's PMI, "
     f"and leave it the PMI_* and PMIX_* variables. {_ON_PURPOSE}"
 )
 
@@ -141,11 +142,8 @@ class UnconnectedWatch:
         if not rank.pid or rank.exit:
             return None
         local_job = self._local_job
-        argv, forked = (
-            local_job.command.apps[rank.seat.app].argv,
-            bool(local_job.launch.spec.preload),
-        )
-        return await in_thread(find_signs, rank.pid, argv, forked)
+        argv = local_job.command.apps[rank.seat.app].argv
+        return await in_thread(find_signs, rank.pid, argv, local_job.forked)
 
     def _is_to_blame(self, rank: WireupRank, signs: "Signs", status: int) -> bool:
         if not signs.started and (self._does_without or not signs.calls_init):
@@ -168,7 +166,7 @@ class UnconnectedWatch:
         if len(argv) > 1 and argv[-1] in _HELP:
             return  # Some programs start MPI even for that. With a value, -h is something else.
         local_job, program = self._local_job, argv[0] if argv else "The program"
-        why = f"lacks {lacks}" if lacks else "started MPI without PMI-1 or PMIx"
+        why = f"lacks {lacks}" if lacks else "started MPI without PMI or PMIx"
         detail = f"{program} {why}, so it cannot join the job's {local_job.launch.map.size} ranks."
         # The ranks are about to be stopped, and none of their shared memory is in our folder.
         alive = (each.pid for each in local_job.ranks.values() if each.pid and not each.exit)

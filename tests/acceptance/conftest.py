@@ -10,7 +10,9 @@ import pytest
 from support.needs import need_program
 from support.runner import DEVELOPERS_ENV
 
-FOLDER = Path(sys.prefix, "acceptance")  # Each interpreter has its own.
+FOLDER = Path(sys.prefix, "acceptance").resolve()  # Each interpreter has its own.
+PYTHON = Path(sys.executable).resolve()
+FRAMEWORKS = ("jax", "lightning", "accelerate", "transformers", "pandas", "scikit-learn")
 
 
 def _made(name, *commands):
@@ -24,7 +26,7 @@ def _made(name, *commands):
     return stamp.parent
 
 
-def _environment(name, *packages, venv=(sys.executable, "-m", "venv")):
+def _environment(name, *packages, venv=(PYTHON, "-m", "venv")):
     prefix = FOLDER / name
     return _made(name, [*venv, prefix], [prefix / "bin/pip", "install", "--quiet", *packages])
 
@@ -37,7 +39,7 @@ def environment():
 
 @pytest.fixture(scope="session")
 def torch_python():
-    """A Python of our version with PyTorch and JAX, and without pyrun.
+    """A Python of our version with PyTorch and the FRAMEWORKS, and without pyrun.
 
     PyTorch is conda-forge's, a tenth the size of PyPI's. NumPy is PyPI's, which has OpenBLAS.
     """
@@ -45,4 +47,14 @@ def torch_python():
     python = f"python={sys.version_info.major}.{sys.version_info.minor}"
     conda = _made("conda", [*create, "--prefix", FOLDER / "conda", python, "pytorch-cpu"])
     venv = conda / "bin/python", "-m", "venv", "--system-site-packages"
-    return _environment("torch", "--ignore-installed", "numpy", "jax", venv=venv) / "bin/python"
+    prefix = FOLDER / "torch"
+    install = [prefix / "bin/pip", "install", "--quiet"]
+    commands = [*install, "--ignore-installed", "numpy"], [*install, *FRAMEWORKS]
+    return _made("torch", [*venv, prefix], *commands) / "bin/python"
+
+
+@pytest.fixture(scope="session")
+def pmix_6():
+    """The folder of a libpmix that is newer than any released Open MPI's."""
+    create = [need_program("micromamba"), "create", "--quiet", "--yes", "--channel", "conda-forge"]
+    return _made("pmix6", [*create, "--prefix", FOLDER / "pmix6", "libpmix=6"]) / "lib"

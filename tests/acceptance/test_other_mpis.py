@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.images import bwrap
 from support.mpi_checks import CHECKS, eager_output, meet, sum_of
 from support.needs import need_program
 from support.programs import EXAMPLES, send_modes_output, shell
@@ -101,6 +102,29 @@ def test_two_runs_connect_through_a_name_server(pyrun, library, build, fabric):
         assert "2 together, total 101" in meet(pyrun.using(flags, fabric), build(CHECKS), SETTINGS)
 
 
+def test_a_port_in_place_of_the_descriptor(pyrun, library, build):
+    if library == "debian-openmpi":
+        pytest.skip("Open MPI uses neither")
+    assert pyrun.ok("--pmi-port", "-np", 3, build(CHECKS), "allreduce").stdout == sum_of(3)
+
+
+def test_open_mpi_4_in_a_container_with_a_remapped_uid(pyrun, library, build):
+    if library != "debian-openmpi":
+        pytest.skip("only this library has PMIx plug-ins to copy")
+    runtime = bwrap("--unshare-user", "--uid", 1234, "--tmpfs", "/var/tmp", root="/")
+    assert pyrun.ok("-np", 2, runtime, build(CHECKS), "allreduce").stdout == sum_of(2)
+
+
+def test_intel_mpi_through_slurms_pmi_2_client(cluster, library, build, fabric):
+    if library != "intel":
+        pytest.skip("only Intel MPI can be told to use another client")
+    [client] = Path("/usr/lib").glob("*/libpmi2.so.0")
+    pyrun = cluster.pyrun.using(fabric, THREE_HOSTS, "-np", 5, "-x", "I_MPI_PMI=pmi2")
+    pyrun = pyrun.using("-x", f"I_MPI_PMI_LIBRARY={client}")
+    assert pyrun.ok(build(CHECKS), "allreduce").stdout == sum_of(5)
+    pyrun(build(CHECKS), "abort").expect(42, "rank 4")
+
+
 def test_sessions(pyrun, library, build):
     if library == "debian-openmpi":
         pytest.skip("Sessions came with Open MPI 5")
@@ -121,7 +145,7 @@ def test_an_allreduce_under_slurm(slurm, library, build, fabric):
 def check_allreduce(pyrun, library, build, size):
     result = pyrun("--timeout", 20, build(CHECKS), "allreduce")
     assert result.stdout == sum_of(size)
-    if library == "debian-mpich" and result.status:  # Its own race: see docs/mpi.md.
+    if library == "debian-mpich" and result.status:  # Its own race: see docs/tested.md.
         result.expect(124, "MPI_Finalize")
     else:
         result.expect(0)

@@ -14,6 +14,7 @@ STRUCTS = {
     "pmix_data_array_t": abi.DataArrayStruct,
     "pmix_pdata_t": abi.PdataStruct,
     "pmix_app_t": abi.AppStruct,
+    "pmix_data_buffer_t": abi.DataBufferStruct,
     "pmix_query_t": abi.QueryStruct,
 }
 

@@ -1,5 +1,8 @@
 """The PyTorch and JAX examples, on one machine and on two hosts."""
 
+import sys
+from textwrap import dedent
+
 import pytest
 
 from support.mpi_checks import sum_of
@@ -29,6 +32,32 @@ def test_two_hosts_under_slurm(slurm, example):
     assert sum_of(2) in salloc.ok(example, timeout=PATIENCE).stdout
 
 
-def test_one_rank_under_torchruns_flags(pyrun, torch_python):
-    job = ["--nproc-per-node", 1, torch_python, EXAMPLES / "torch_allreduce.py"]
-    assert sum_of(1) in pyrun.ok(job, timeout=PATIENCE).stdout
+def test_one_rank(pyrun, example):
+    assert sum_of(1) in pyrun.ok("-n", 1, example, timeout=PATIENCE).stdout
+
+
+def test_two_hosts_whose_own_names_resolve_to_127_0_1_1(cluster, torch_python):
+    example = torch_python, EXAMPLES / "torch_allreduce.py"
+    table = (cluster.folder / "hosts").read_text()
+    for host in cluster.nodes[:2]:
+        cluster.write(host, "hosts", table.replace(cluster.address(host) + " ", "127.0.1.1 "))
+    assert sum_of(2) in cluster.one_rank_each(2).ok(example, timeout=PATIENCE).stdout
+
+
+def test_a_called_function_at_one_rank_with_a_dataset_of_the_scripts(pyrun, torch_python, tmp_path):
+    (tmp_path / "train.py").write_text(
+        dedent(f"""
+        import pyrun
+        class Squares:
+            def __len__(self): return 3
+            def __getitem__(self, index): return index**2
+        def train():
+            import torch
+            torch.distributed.init_process_group("gloo")
+            workers = dict(num_workers=1, multiprocessing_context="spawn")
+            return [int(each) for each in torch.utils.data.DataLoader(Squares(), **workers)]
+        print(pyrun.call(train, np=1, python={str(torch_python)!r}))
+        """)
+    )
+    result = pyrun.run(sys.executable, "train.py", timeout=PATIENCE).expect(0)
+    assert result.stdout.splitlines()[-1] == "[[0, 1, 4]]"

@@ -6,6 +6,8 @@ import site
 import sys
 from textwrap import dedent
 
+import pytest
+
 from support import processes
 from support.programs import EXAMPLES, REPORT_AND_WAIT, ROOT
 
@@ -31,6 +33,32 @@ def test_a_scripts_own_functions_and_its_neighbours_modules_can_be_called(pyrun,
     result = pyrun.run(sys.executable, "project/main.py").expect(0)
     assert (result.stdout, result.stderr) == ("[10, 11]\n", "")
     pyrun.until_nothing_is_left()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
+@pytest.mark.parametrize("preload", [[], ["colorsys"]])
+def test_a_function_can_hand_the_scripts_classes_to_workers(pyrun, tmp_path, method, preload):
+    (tmp_path / "train.py").write_text(
+        dedent(f"""
+        import multiprocessing, pyrun
+        class Sample:
+            def __init__(self, x): self.x = x
+        def main(sample): return Sample(2 * sample.x)
+        def work():
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                return pool.apply(main, [Sample(21)])
+        [sample] = pyrun.call(work, np=1, preload={preload})
+        print(type(sample) is Sample, sample.x)
+        """)
+    )
+    assert pyrun.run(sys.executable, "train.py").expect(0).stdout == "True 42\n"
+
+
+def test_a_call_can_book_gpus_for_its_node(pyrun):
+    code = 'print(pyrun.call(os.getenv, "CUDA_VISIBLE_DEVICES", np=2, gpus_per_node=2))'
+    result = pyrun.run(caller(code), env={"CUDA_VISIBLE_DEVICES": "4,5,6"})
+    assert result.expect(0).stdout == "['4,5', '4,5']\n"
 
 
 def test_a_traceback_shows_the_lines_of_a_notebooks_cell(pyrun):
@@ -138,6 +166,7 @@ def test_ctrl_c_reaches_the_ranks_and_is_raised_once_they_are_gone(pyrun):
     assert not processes.alive(rank)
 
 
+@pytest.mark.slow
 def test_a_process_that_has_started_mpi_can_launch_mpi_jobs(pyrun, mpi, tmp_path):
     # That interpreter has no pyrun: lay it out as a wheel would.
     (package := tmp_path / "installed/pyrun").mkdir(parents=True)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from pyrun.client.request import MAX_SHIPPED, build_app, build_job, working_directory
+from pyrun.client import shipping
+from pyrun.client.request import build_app, build_job, working_directory
 from pyrun.protocol.errors import LimitError, UsageError
 from pyrun.protocol.placement import Placement
 
@@ -89,13 +90,46 @@ def test_shipped_files_keep_their_name_mode_and_bytes():
 
 
 def test_files_that_cannot_be_shipped_are_refused():
-    for path in ("a/in", "b/in", "half", "other-half"):
+    for path in ("a/in", "b/in", "in"):
         write(path, b"")
-    for path in ("half", "other-half"):
-        os.truncate(path, MAX_SHIPPED // 2 + 1)
+    os.symlink("../a", "b/round")
+    os.symlink("../b", "a/round")
     with pytest.raises(UsageError, match="Two files to ship are called in"):
         job(ship=["a/in", "b/in"])
-    with pytest.raises(UsageError, match="Is a directory"):
+    with pytest.raises(UsageError, match="Two files to ship are called in"):
+        job(ship=[".", "a/in"])
+    with pytest.raises(UsageError, match="a link leads to a folder that holds it"):
         job(ship=["a"])
-    with pytest.raises(LimitError, match="together"):
-        job(ship=["half", "other-half"])
+    with pytest.raises(UsageError, match=r"absent.* No such file"):
+        job(ship=["absent"])
+
+
+def test_only_small_files_are_read_at_once(monkeypatch):
+    write("small", b"x")
+    for path in ("data/half", "data/other-half"):
+        write(path, b"")
+        os.truncate(path, shipping.MAX_HELD // 2 + 1)
+    spec = job(ship=["data", "small"])
+    assert [file.name for file in spec.ship] == ["small"]
+    assert (spec.shipping.streamed, spec.shipping.size) == (["data"], shipping.MAX_HELD + 3)
+    monkeypatch.setattr(shipping, "MAX_FILES", 3)
+    with pytest.raises(LimitError, match="more than 3 files"):
+        job(ship=["data", "small"])
+
+
+@pytest.mark.parametrize("record", ["pipx_metadata.json", "uv-receipt.toml", "pyvenv.cfg"])
+@pytest.mark.parametrize("variable", ["VIRTUAL_ENV", "CONDA_PREFIX"])
+def test_a_pyrun_that_is_kept_apart_runs_scripts_with_the_active_python(
+    tmp_path, monkeypatch, record, variable
+):
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    (tmp_path / record).touch()
+    active = tmp_path / "active/bin/python"
+    active.parent.mkdir(parents=True)
+    active.symlink_to(sys.executable)
+    environ = {"CONDA_PREFIX": "/opt/conda", variable: str(tmp_path / "active")}
+    expected = sys.executable if record == "pyvenv.cfg" else str(active)
+    assert build_app(["fit.py"], environ).argv == [expected, "fit.py"]
+    assert build_app(["fit"], environ, module=True).argv == [expected, "-m", "fit"]
+    assert build_app(["fit.py"], environ, python=["mine"]).argv == ["mine", "fit.py"]
+    assert build_app(["fit.py"], {}).argv == [sys.executable, "fit.py"]

@@ -146,6 +146,38 @@ def test_calls_share_it_and_find_modules_on_the_callers_path(universe, tmp_path,
     assert (len(importers), len(ranks)) == (1, 12)
 
 
+def test_it_goes_when_the_program_now_sets_a_variable_above_the_import(importer, module):
+    module.write_text(MODULE + "level = int(level or 0)")
+    assert importer("-c", "import mod; print(mod.level)") == 0
+    code = "import os; os.environ['LOOKED_AT'] = '3'; import mod; print(mod.level)"
+    assert importer("-c", code) == 3
+
+
+def test_later_jobs_draw_other_numbers(importer, module):
+    module.write_text("import random; generator = random.Random()")
+    code = "import mod; print(mod.generator.getrandbits(64))"
+    assert importer("-c", code) != importer("-c", code)
+
+
+def test_auto_follows_an_edit_of_the_program(importer, tmp_path):
+    (tmp_path / "other.py").write_text(MODULE)
+    (tmp_path / "script.py").write_text(PROGRAM)
+    first = importer("script.py", preload="auto")
+    assert importer("script.py", preload="auto") == first
+    (tmp_path / "script.py").write_text("import other; print(other.importer)")
+    assert first != importer("script.py", preload="auto") == importer("script.py", preload="auto")
+
+
+def test_auto_takes_the_modules_that_a_functions_own_has_imported(universe, tmp_path, monkeypatch):
+    (tmp_path / "needed.py").write_text(MODULE)
+    (tmp_path / "tasks.py").write_text("import needed\ndef importer(): return needed.importer")
+    monkeypatch.syspath_prepend(tmp_path)
+    function = __import__("tasks").importer
+    for preload, count in ("auto", 1), ("none", 2):
+        with universe.executor(np=2, preload=preload) as pool:
+            assert len(set(pool.submit(function).result(DEADLINE))) == count
+
+
 def test_it_ends_with_its_universe():
     with pyrun.Universe() as universe:
         job = universe.submit(

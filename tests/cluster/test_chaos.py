@@ -124,7 +124,6 @@ class Chaos:
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2])
 def test_every_job_is_reported_once_and_nothing_is_left(cluster, pyrun, tmp_path, seed):
     chaos = Chaos(cluster, pyrun, seed)

@@ -44,7 +44,6 @@ def test_a_rank_that_exits_while_other_hosts_wait_fails_the_job(cluster):
     cluster.one_rank_each(3)(program).expect(1, "rank 1 on node02", "wait for it in a barrier")
 
 
-@pytest.mark.slow
 def test_a_silent_host_is_named_and_the_others_are_shown(cluster):
     job = cluster.one_rank_each(3, "--heartbeat-timeout", 200).start(REPORT_AND_WAIT)
     job.until_ranks_report(3)

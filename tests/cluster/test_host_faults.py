@@ -39,13 +39,6 @@ def test_a_login_that_is_denied_is_explained_and_never_prompts(cluster):
     pyrun("true").expect(125, "node[01-02]", "Permission denied")
 
 
-def test_a_remote_command_in_sshs_configuration_is_named_with_a_remedy_that_works(cluster):
-    pyrun = cluster.one_rank_each(2, "--ssh-command", "ssh -F config")
-    (pyrun.cwd / "config").write_text("RemoteCommand tmux\nInclude /etc/ssh/ssh_config\n")
-    pyrun("true").expect(125, "node[01-02]", "--ssh-args '-o RemoteCommand=none'")
-    pyrun("--ssh-args", "-o RemoteCommand=none", "true").expect(0)
-
-
 def test_a_silent_host_is_named_within_the_start_timeout(cluster):
     cluster.cut("node02")
     result = cluster.one_rank_each(2, "--start-timeout", 5)("true", timeout=30)

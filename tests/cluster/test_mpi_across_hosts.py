@@ -4,6 +4,9 @@ import pytest
 
 from support.mpi_checks import CHECKS, DYNAMIC, OVER_LIBFABRIC, QUICK, eager_output, sum_of
 from support.programs import EXAMPLES, send_modes_output
+from support.spawning import spawner
+
+pytestmark = pytest.mark.slow  # conftest.py cannot see the cluster behind `three_hosts`.
 
 
 @pytest.fixture(params=["ssh", "slurm"])
@@ -32,6 +35,19 @@ def test_abort(three_hosts, mpi):
 def test_spawn(three_hosts, mpi):
     result = three_hosts.ok("-np", 1, mpi.compile(CHECKS), "spawn", 1, 4, env=DYNAMIC)
     assert "5 together, total 40" in result.lines
+
+
+@pytest.mark.parametrize("first", [[], ["-H", "node01"]], ids=["from one host", "from a tree"])
+def test_a_spawn_adds_hosts_over_ssh(cluster, mpi, tmp_path, first):
+    program = spawner(mpi, tmp_path, (2, {"add-host": "node03,node02"}))
+    assert cluster.pyrun.ok(first, "-np", 1, program, env=DYNAMIC).stdout == "node03 node02\n"
+
+
+def test_under_slurm_a_spawn_adds_only_hosts_of_the_allocation(slurm, openmpi, tmp_path):
+    program = spawner(openmpi, tmp_path, (1, {"add-host": "node02"}), (1, {"add-host": "node03"}))
+    pyrun = slurm.pyrun.under("salloc", "--quiet", "-N2", "-w", "node01,node02")
+    result = pyrun("-H", "node01", "-np", 1, program, env=DYNAMIC)
+    assert result.expect(0, "allocation does not have node03").stdout == "node02\nrefused\n"
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from support.programs import EXAMPLES, REPORT, python, shell
 
 WAITS_AT_FIRST = shell(f"""
@@ -90,7 +88,6 @@ def test_a_job_that_no_longer_fits_says_why(cluster):
     job.finished().expect(125, "lost node02", "cannot restart without node02", "slot")
 
 
-@pytest.mark.slow
 def test_a_silently_cut_host_is_replaced_by_a_spare(cluster):
     pyrun = cluster.one_rank_each(3, "-np", 2, "--max-restarts", 1, "--heartbeat-timeout", 4)
     job = pyrun.start(WAITS_AT_FIRST)

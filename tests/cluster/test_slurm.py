@@ -54,6 +54,18 @@ def test_ranks_fill_the_allocation(pyrun_in_slurm, request_, nodes):
     assert pyrun_in_slurm.under(SALLOC, request_.split()).ok(WHERE).lines == ranks_on(*nodes)
 
 
+def test_slurms_variables_describe_the_job_and_a_nested_run_has_the_allocation(pyrun_in_slurm):
+    inner = pyrun_in_slurm.line(WHERE)
+    counts = (
+        "$SLURM_PROCID of $SLURM_NTASKS, $SLURM_NTASKS_PER_NODE a node, $OMP_NUM_THREADS threads"
+    )
+    program = shell(f'echo "{counts}"; [ $PYRUN_RANK = 0 ] || {inner}')
+    salloc = pyrun_in_slurm.under(SALLOC, "-N3", "--ntasks-per-node=1", "-c4")
+    result = salloc.ok("--nnodes", 1, "-n", 2, "--oversubscribe", program)
+    ours = [f"{rank} of 2, 2 a node, 2 threads" for rank in (0, 1)]
+    assert result.lines == sorted([*ours, *ranks_on(1, 2, 3)])
+
+
 def test_a_heterogeneous_batch_job_uses_every_component(pyrun_in_slurm):
     line = pyrun_in_slurm.line(WHERE)
     batch = Batch(pyrun_in_slurm, ["-N2", ":", "-N1"], f"{line} | sort; echo done")
@@ -169,7 +181,6 @@ def test_scancel_ends_a_batch_job_cleanly(slurm, pyrun_in_slurm):
     check_a_clean_end(slurm, batch.output.read_text)
 
 
-@pytest.mark.slow  # Slurm looks at the clock only twice a minute.
 def test_the_time_limit_ends_a_batch_job_cleanly(slurm, pyrun_in_slurm):
     batch = Batch(pyrun_in_slurm, ["-N2", "-t5"], f"exec {pyrun_in_slurm.line(SAVER)}")
     batch.until_output(" pid ", 2)
@@ -187,3 +198,14 @@ def test_a_cut_node_ends_the_job_though_slurm_notices_nothing(slurm, pyrun_in_sl
     job.until(lambda: not any(map(processes.alive, pids)), "the ranks to die")
     slurm.heal("node02")
     job.finished().expect(125)
+
+
+def test_runs_that_crowd_the_first_node_are_told_of_the_queue(slurm):
+    line = slurm.pyrun.line
+    first = line("-n", 4, "sh", "-c", "touch up; until [ -e done ]; do sleep 0.05; done")
+    script = (
+        f"{first} & until [ -e up ]; do sleep 0.05; done; {line('-n', 4, 'touch', 'done')}; wait"
+    )
+    result = slurm.pyrun.run(["salloc", "-N3", "--ntasks-per-node=4", "sh", "-c", script])
+    result.expect(0, "node01", "node[02-03] idle", "pyorted start")
+    assert result.stderr.count("Another pyrun") == 1

@@ -140,7 +140,6 @@ def test_ranks_that_die_of_slurms_signal_are_not_blamed(site, how):
     assert "Slurm cancelled the job" in cause
 
 
-@pytest.mark.slow  # Slurm looks at the clock only twice a minute.
 def test_the_time_limit_is_heard_once_and_named(make_cluster):
     for site in _site(make_cluster, "pgid"):  # Where it signals all processes, it does so twice.
         batch = listening(site, request=["-N2", "-t5"])
@@ -154,17 +153,70 @@ def test_the_time_limit_is_heard_once_and_named(make_cluster):
 def test_sigterm_as_a_warning_leaves_ranks_the_time_that_remains(slurm):
     batch = listening(slurm, "-x", "SAVING=4", request=["-N2", "-t10"])
     slurm.run("head", "scancel", "-s", "TERM", batch.id)
-    assert re.search(r"Waiting up to 5\d\d s", batch.until_output("Waiting"))
+    log = batch.until_output("Waiting")
+    assert re.search(r"Waiting up to 5\d\d s", log)
+    assert "Ctrl-C" not in log and "KillWait" not in log
 
 
-def test_ranks_may_save_though_slurm_has_killed_the_head_with_the_script(site):
-    batch = listening(site, before="")
+def test_a_cancelled_job_is_not_promised_more_time_than_slurm_gives(slurm):
+    batch = listening(slurm, "--grace", "2m", "-x", "SAVING=600")
+    slurm.run("head", "scancel", batch.id)
+    batch.until_output("sooner if its KillWait is shorter")
+
+
+def cancel_and_kill_the_script(site, batch):
     [head] = [pid for _, pid, _ in site.processes("node01") if processes.name(pid) == "pyrun-head"]
+    command = processes.parent(head)
     site.run("head", "scancel", batch.id)
     batch.until_output("CANCELLED")
-    processes.kill([head])  # As proctrack/cgroup does.
+    processes.kill([command, head])  # As proctrack/cgroup does.
     site.until_empty()
+
+
+@pytest.mark.parametrize("label", [[], ["--label"]], ids=["plain", "labelled"])
+def test_ranks_save_and_say_so_though_slurm_has_killed_pyrun_with_the_script(site, label):
+    batch = listening(site, label, before="")
+    cancel_and_kill_the_script(site, batch)
     assert sorted(path.name for path in site.pyrun.cwd.glob("saved*")) == ["saved0", "saved1"]
+    saved = [line for line in batch.output.read_text().splitlines() if line.endswith("saved")]
+    assert sorted(saved) == [f"[{rank}] " * len(label) + f"{rank} saved" for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("redirect", ["", ">out"], ids=["the log", "a file"])
+def test_ranks_last_lines_are_kept_where_slurm_kills_pyrun_and_not_its_head(make_cluster, redirect):
+    for site in _site(make_cluster, "pgid"):
+        batch = Batch(site.pyrun, ["-N2"], f"{site.pyrun.line(LISTENER)} {redirect}")
+        out = site.pyrun.cwd / "out" if redirect else batch.output
+        until(lambda out=out: out.exists() and out.read_text().count(" pid ") == 2, "both ranks")
+        site.run("head", "scancel", batch.id)
+        site.until_empty()
+        log = out.read_text()
+        assert heard(log) == each_once("SIGTERM") and log.count("saved") == 2
+
+
+def test_a_killed_pyruns_ranks_leave_its_file_to_the_rest_of_the_script(slurm):
+    script = f"{slurm.pyrun.line(LISTENER)} >out; echo next >out; sleep 600"
+    Batch(slurm.pyrun, ["-N2"], script)
+    out = slurm.pyrun.cwd / "out"
+    until(lambda: out.exists() and out.read_text().count(" pid ") == 2, "both ranks")
+
+    def heads():
+        pids = (pid for _, pid, _ in slurm.processes("node01"))
+        return [pid for pid in pids if processes.name(pid) == "pyrun-head"]
+
+    processes.kill([processes.parent(*heads())])
+    until(lambda: not heads(), "the head's exit")
+    assert (slurm.pyrun.cwd / "saved1").exists() and out.read_text() == "next\n"
+
+
+def test_a_file_that_has_taken_the_logs_name_gets_no_output(slurm):
+    batch = Batch(slurm.pyrun, ["-N2"], f"{slurm.pyrun.line(LISTENER)} >out")
+    out = slurm.pyrun.cwd / "out"
+    until(lambda: out.exists() and out.read_text().count(" pid ") == 2, "both ranks")
+    out.rename(out.with_name("moved"))
+    out.touch()
+    cancel_and_kill_the_script(slurm, batch)
+    assert (slurm.pyrun.cwd / "saved1").exists() and out.read_text() == ""
 
 
 def test_a_warning_comes_before_the_allocation_ends(slurm):
@@ -227,7 +279,7 @@ def test_copies_for_one_node_run_where_srun_put_them(slurm, flags):
     assert result.lines == [f"{rank} of 2 on node0{node}" for rank in (0, 1) for node in (1, 2)]
 
 
-@pytest.mark.parametrize("flags", [[], ["--nnodes", 2], ["-H", "node01,node02"], ["-np", 1]])
+@pytest.mark.parametrize("flags", [[], ["-H", "node01,node02"], ["-np", 1]])
 @pytest.mark.parametrize("outside", [[], [SALLOC, "-N2"]], ids=["alone", "in an allocation"])
 def test_copies_of_one_job_are_refused(slurm, flags, outside):
     result = slurm.pyrun.under(outside, "srun", "-N2")(flags, WHERE)

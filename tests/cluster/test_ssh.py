@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support import processes
-from support.needs import need_program
+from support.needs import need_hwloc, need_program
 from support.programs import EXAMPLES, REPORT_AND_WAIT, python, script, send_modes_output, shell
 
 WHERE = shell('echo "$PYRUN_RANK $PYRUN_NODE $(hostname)"')
@@ -93,6 +93,40 @@ def test_variables_that_describe_our_own_host_stay_behind(cluster):
     assert not {"head", "/a"} & set(result.stdout.split())
 
 
+def test_what_a_hosts_login_sets_reaches_its_ranks_unless_the_caller_sets_it_too(cluster):
+    cluster.write("node01", "bashrc", "export NCCL_SOCKET_IFNAME=ib0 CHOICE=hosts\n")
+    program = shell('echo "$(hostname) ${NCCL_SOCKET_IFNAME-none} $CHOICE"')
+    result = cluster.one_rank_each(2, "--fanout", 1).ok(program, env={"CHOICE": "callers"})
+    assert result.lines == ["node01 ib0 callers", "node02 none callers"]
+
+
+def test_check_looks_for_modules_where_a_hosts_login_points(cluster, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/of_the_host.py").touch()
+    cluster.write("node01", "bashrc", f"export PYTHONPATH={tmp_path}/site OMP_NUM_THREADS=9999\n")
+    pyrun, program = cluster.one_rank_each(1), ("-m", "of_the_host")
+    pyrun.ok(program)
+    assert "sets OMP_NUM_THREADS=9999" in pyrun.ok("--check", program).stdout
+
+
+def test_gpus_that_a_host_does_not_show_count_if_its_login_lists_them(cluster):
+    pyrun = cluster.one_rank_each(1, "--gpus-per-rank", 1)
+    program, env = shell("echo $CUDA_VISIBLE_DEVICES"), {"CUDA_VISIBLE_DEVICES": 3}
+    pyrun(program, env=env).expect(125, "in its own login")
+    cluster.write("node01", "bashrc", "export CUDA_VISIBLE_DEVICES=2,3\n")
+    assert pyrun.ok(program, env=env).stdout == "3\n"
+
+
+def test_check_tells_of_a_logins_variables_and_of_a_grant_that_stays_behind(cluster):
+    need_hwloc()
+    gpus = Path(__file__).parents[1] / "mappers/gpus.xml"
+    cluster.write("node01", "bashrc", f"export UCX_TLS=rc FI_PROVIDER=verbs HWLOC_XMLFILE={gpus}\n")
+    env = {"UCX_TLS": "tcp", "LSB_JOBID": 7, "CUDA_VISIBLE_DEVICES": 0}
+    shown = cluster.one_rank_each(1).ok("--check", "true", env=env).stdout
+    facts = "adds FI_PROVIDER", "sets UCX_TLS otherwise", "-x CUDA_VISIBLE", "reached by ssh"
+    assert [fact for fact in facts if fact not in " ".join(shown.split())] == []
+
+
 def test_user_and_port_come_from_the_host_file(cluster, tmp_path):
     second_sshd = cluster.pyrun.under(cluster.enter("node02")).spawn(
         "/usr/sbin/sshd", "-De", "-p", 2222, "-o", "PidFile=none"
@@ -124,6 +158,7 @@ def test_remote_python_is_what_runs_the_daemons_and_scripts(cluster, tmp_path):
 
 
 def test_ship_sends_a_program_and_its_input_down_the_tree(cluster):
+    cluster.clear_tmp()
     cluster.change(
         "head",
         "mkdir /run/own; cd /run/own; echo 42 >input; "

@@ -82,6 +82,7 @@ def variable(pid, name):
     return dict(entry.decode().split("=", 1) for entry in processes.environ(pid))[name]
 
 
+@pytest.mark.slow
 def test_a_container_can_neither_submit_nor_look_nor_stop(pyrun, pod, tmp_path):
     with resident(pyrun) as universe:
         outsider = Universe(pod, universe.address)
@@ -100,6 +101,7 @@ def test_a_container_that_is_given_the_secret_gets_in(pyrun, pod, tmp_path):
         assert pod.ok("--universe", universe.address, "-np", 1, "echo", "in").stdout == "in\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attempt", "answers"),
     [
@@ -120,6 +122,7 @@ def test_the_head_hangs_up_on_a_client_without_the_proof(pyrun, pod, tmp_path, a
 
 
 @pytest.mark.parametrize("relays", [False, True], ids=["guesses", "asks another head"])
+@pytest.mark.slow
 def test_whoever_holds_a_name_first_is_sent_only_a_challenge(pyrun, pod, relays):
     name = new_name()
     with resident(pyrun) as real:
@@ -147,7 +150,8 @@ def test_a_notice_of_failure_needs_the_password(pyrun, password, heard):
     program = python(f"""
         import socket
         _, name, password = os.environ["PYRUN_RANK_SOCKET"].split(".")
-        notice = f"{{{password!r} or password}} 1 0 exception 3 {{time.time()}}\\nForgedError"
+        notice = f"{{{password!r} or password}} 1 0 exception 3 {{time.time()}}\\n"
+        notice += "python\\0ForgedError"
         line = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         line.sendto(notice.encode(), f"\\0pyrun/{{os.geteuid()}}/notices/{{name}}")
         os._exit(3)
@@ -212,6 +216,7 @@ def test_a_job_without_a_home_admits_no_tool_and_runs_on(pyrun, tmp_path):
     assert job.finished().expect(0).stderr == ""
 
 
+@pytest.mark.slow
 def test_a_universe_without_a_home_needs_a_contact_file(pyrun, tmp_path):
     pyrun.env |= {"HOME": tmp_path / "missing", "XDG_CONFIG_HOME": None}
     pyrun.pyorted("start", name := new_name()).expect(125, "missing", "XDG_CONFIG_HOME")
@@ -236,6 +241,7 @@ def test_the_secret_is_made_once_however_many_need_it_first(pyrun, newcomer):
     ]
 
 
+@pytest.mark.slow
 def test_a_universe_is_reached_from_another_login_and_leaves_nothing_after_a_crash(pyrun, tmp_path):
     (long := tmp_path / ("x" * 200)).mkdir()
     name, cron = new_name(), {"TMPDIR": long, "XDG_RUNTIME_DIR": long}
@@ -256,6 +262,7 @@ def test_a_universe_whose_secret_was_deleted_can_still_be_ended(pyrun, newcomer)
     pyrun.until_nothing_is_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "mode", "facts"),
     [

@@ -102,7 +102,7 @@ def test_an_unknown_flag_is_refused_with_the_nearest_and_nothing_runs(pyrun):
 
 
 def test_an_unknown_launcher_is_refused_even_where_none_is_needed(pyrun, tmp_path):
-    pyrun("--launcher", "shh", "-np", 1, "touch", "ran").expect(125, "shh", "slurm, ssh, local")
+    pyrun("--launcher", "shh", "-np", 1, "touch", "ran").expect(125, "shh", "slurm", "ssh, local")
     assert not (tmp_path / "ran").exists()
     pyrun.ok("--launcher", "slurm", "-np", 1, "true")
 
@@ -115,7 +115,7 @@ def test_help_and_version_leave_no_head_behind(pyrun):
 
 def test_an_outer_launchers_rank_state_is_dropped_or_overwritten(pyrun):
     overwritten = "PMI_RANK", "OMPI_COMM_WORLD_RANK", "RANK", "LOCAL_RANK", "MPI_LOCALRANKID"
-    dropped = "PMI_PORT", "PMIX_ID", "OMPI_MCA_orte_hnp_uri", "TORCHELASTIC_USE_AGENT_STORE"
+    dropped = "PMI_PORT", "PMIX_ID", "OMPI_MCA_orte_launch", "TORCHELASTIC_USE_AGENT_STORE"
     stale = dict.fromkeys([*overwritten, *dropped, "PMIX_MCA_kept"], "77")
     lines = pyrun.ok("-np", 2, show(*stale), env=stale).lines
     assert lines == [" ".join([str(rank)] * 6 + ["-"] * 4 + ["77"]) for rank in (0, 1)]

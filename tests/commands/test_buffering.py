@@ -67,6 +67,7 @@ def test_open_mpis_programs_get_a_raw_terminal(pyrun, openmpi, wrapper):
     assert "--output-pty" not in result.stderr
 
 
+@pytest.mark.slow
 def test_so_do_those_in_a_shells_string(pyrun, openmpi):
     (pyrun.cwd / "my solver").symlink_to(openmpi.compile(BEGIN + MAIN))
     for words in (
@@ -114,18 +115,21 @@ def test_a_terminal_passes_every_byte(pyrun, tmp_path):
 
 
 @pytest.mark.parametrize("call", ["print('step')", "print(end='.')"], ids=["lines", "dots"])
+@pytest.mark.slow
 def test_a_python_job_that_prints_has_not_stalled(pyrun, call):
     code = f"import time\nfor _ in range(50): {call}; time.sleep(0.1)"
     pyrun.ok("--stall-timeout", 3, "-np", 1, sys.executable, "-c", code)
 
 
 @pytest.mark.parametrize("wrapper", [[], ["env", "-i"]], ids=["switched off", "stripped"])
+@pytest.mark.slow
 def test_nor_has_a_python_that_buffers(pyrun, wrapper):
     code = "import time\nfor _ in range(40): print('step'); time.sleep(0.1)"
     line = "--stall-timeout", 3, "-np", 1, wrapper, sys.executable, "-c", code
     assert pyrun.ok(line, env={"PYTHONUNBUFFERED": ""}).lines == ["step"] * 40
 
 
+@pytest.mark.slow
 def test_nor_has_one_in_c(pyrun, tmp_path):
     (tmp_path / "main.c").write_text(MAIN + "void begin(void) {}")
     pyrun.run(need_program("gcc"), "main.c").expect(0)

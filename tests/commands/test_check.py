@@ -2,10 +2,12 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from support.needs import need_program
+from support.mounts import with_mounts, with_quota_of_one_cpu
+from support.needs import need_hwloc, need_program
 from support.programs import script
 from support.ways import every_way
 
@@ -26,6 +28,7 @@ def test_a_sound_job_passes_and_no_rank_starts(pyrun, tmp_path):
     assert result.stderr == "" and not (tmp_path / "started").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "topic", "cause", "remedy"),
     [
@@ -75,6 +78,45 @@ def test_too_few_descriptors_for_the_ranks(pyrun):
     limited = pyrun.under("sh", "-c", 'ulimit -n 256; exec "$@"', "sh")
     [problem] = problems(limited("--check", "--json", "-np", 200, "true"))
     assert problem["topic"] == "limits" and "ulimit -Hn" in problem["remedy"]
+
+
+def warnings(result, topic):
+    findings = json.loads(result.expect(0).stdout)["findings"]
+    return [each for each in findings if (each["topic"], each["verdict"]) == (topic, "warning")]
+
+
+@pytest.mark.parametrize(
+    ("limit", "env", "remedy"),
+    [
+        ("ulimit -Sl 64", {}, "ulimit -l hard"),
+        ("ulimit -l 64", {"INVOCATION_ID": None}, "limits.conf"),
+        ("ulimit -l 64", {"INVOCATION_ID": "1"}, "LimitMEMLOCK"),
+    ],
+)
+def test_too_little_locked_memory_for_infiniband(pyrun, limit, env, remedy):
+    devices = "mount -n -t tmpfs tmpfs /dev; mknod -m 666 /dev/null c 1 3; mkdir /dev/infiniband"
+    limited = with_mounts(pyrun, f"{devices}; {limit}")
+    [warning] = warnings(limited("--check", "--json", "-np", 1, "true", env=env), "limits")
+    assert "64K" in warning["text"] and remedy in warning["remedy"]
+
+
+def test_more_threads_than_the_cpu_quota(pyrun):
+    limited = with_quota_of_one_cpu(pyrun).using("--check", "--json")
+    assert warnings(limited("true"), "limits") == []
+    [warning] = warnings(limited("true", env={"OMP_NUM_THREADS": 8}), "limits")
+    assert "1 rank of 8 threads" in warning["text"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "cause"),
+    [("1,0", None), ("0,0", "repeats an entry"), ("0,x,1", "only 0 counts"), ("3,4", "not found")],
+)
+def test_a_list_of_gpus_that_does_not_mean_what_it_seems_to(pyrun, listed, cause):
+    need_hwloc()
+    env = {"HWLOC_XMLFILE": Path(__file__).parents[1] / "mappers/gpus.xml"}
+    result = pyrun("--check", "--json", "true", env=env | {"CUDA_VISIBLE_DEVICES": listed})
+    assert "4 NVIDIA GPUs, of which" in result.stdout
+    assert [cause in each["text"] for each in warnings(result, "gpus")] == [True] * bool(cause)
 
 
 def test_shipped_files_are_checked_as_shipped_and_removed(pyrun, tmp_path):

@@ -4,6 +4,8 @@ import resource
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.ranks import rank_program
 from support.universes import pretend, resident, until_told
 from support.waiting import until
@@ -28,6 +30,7 @@ def peak_memory(pid):
     return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
 
 
+@pytest.mark.slow
 def test_a_head_that_is_short_of_descriptors_serves_its_clients_in_turn(pyrun, tmp_path):
     with resident(pyrun, "-H", "localhost:2") as universe:
         head = universe.json("status")["pid"]
@@ -53,6 +56,7 @@ def test_a_head_without_any_descriptor_serves_a_client_when_it_has_one_again(pyr
         job.finished().expect(0)
 
 
+@pytest.mark.slow
 def test_shipped_files_and_gathered_values_are_not_copied_for_each_receiver(pyrun, tmp_path):
     (tmp_path / "data").write_bytes(bytes(16 << 20))
     program = rank_program("""

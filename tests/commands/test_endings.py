@@ -106,7 +106,7 @@ def test_one_missing_program_ends_the_other_apps(pyrun):
     pyrun("-np", 2, "sleep", 600, ":", "-np", 1, "no-such-program").expect(127, "no-such-program")
 
 
-@ways("plain", "universe", "nodes", "preload")
+@ways("plain", "universe", "standby", "nodes", "preload")
 @pytest.mark.parametrize("number", STOPPING)
 def test_a_signal_reaches_the_ranks_as_sent_and_their_handlers_finish(pyrun, number):
     program = python("""

@@ -191,5 +191,6 @@ def test_a_report_that_is_lost_fails_the_command(pyrun):
 def test_verbose_gives_a_timed_account(pyrun):
     result = pyrun("-v", "--launcher", "local", "-H", "a,b", "-np", 2, "true")
     result.expect(0, "starting daemons", "daemons are up", "mapped", "have started", "have ended")
-    times = [float(line.split()[1]) for line in result.stderr.splitlines()]
+    result.expect(0, "style of pyrun")
+    times = [float(line.split()[1]) for line in result.stderr.splitlines() if " s  " in line]
     assert times == sorted(times)

@@ -52,6 +52,7 @@ def check_they_take_turns(pyrun, first, second, device, flags=ONE, variable=CUDA
     assert waiter.finished().expect(0).lines == [f"has {device}."]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["list", "hardware", "--topology"])
 def test_a_reordered_list_gets_another_device(pyrun, tmp_path, source):
     daemons = {"list": f"{CUDA}=0,1"}.get(source) or described(tmp_path / "node.xml", "10de")
@@ -79,6 +80,7 @@ def test_a_number_chooses_from_a_daemons_uuids(pyrun, tmp_path):
         check_they_take_turns(shared, {CUDA: "1"}, {CUDA: "GPU-bb"}, "GPU-bb11")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second", [{HIP: "3"}, {ROCR: "2,3", CUDA: "1"}, {ROCR: "GPU-dd33"}])
 def test_hips_list_counts_within_rocrs(pyrun, tmp_path, second):
     with universe_with(pyrun, described(tmp_path / "node.xml", "1002")) as shared:

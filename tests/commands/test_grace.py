@@ -3,6 +3,7 @@
 import gzip
 import os
 import signal
+import socket
 
 import pytest
 
@@ -151,12 +152,14 @@ def test_the_workers_of_a_rank_that_had_to_be_killed_get_sigterm_first(pyrun):
 
 @every_way
 @pytest.mark.parametrize("status", [0, 3])
+@pytest.mark.slow
 def test_a_helper_finishes_what_its_rank_gave_it(pyrun, status):
     line = f"exec > >(sleep 2.5; gzip >out.gz); seq 1000; exit {status}"
     assert "stopped `" not in pyrun("-np", 1, "bash", "-c", line).expect(status).stderr
     assert gzip.decompress((pyrun.cwd / "out.gz").read_bytes()).split()[-1] == b"1000"
 
 
+@pytest.mark.slow
 def test_a_helper_that_works_is_waited_for_though_it_holds_no_output(pyrun):
     work = "for i in $(seq 16); do sleep 0.25; echo $i >>upload; done"
     result = pyrun.ok("-np", 1, shell(f"setsid sh -c '{work}' >/dev/null 2>&1 &"))
@@ -164,7 +167,72 @@ def test_a_helper_that_works_is_waited_for_though_it_holds_no_output(pyrun):
     assert "stopped" not in result.stderr
 
 
+def left_behind(code):
+    """A rank that starts this Python code, with none of its output, and exits."""
+    return shell('"$@" >/dev/null 2>&1 &', *python(code))
+
+
+@pytest.mark.parametrize(
+    ("size", "listens"), [(100, False), (1 << 25, True)], ids=["for an answer", "for room"]
+)
+@pytest.mark.slow
+def test_an_upload_that_waits_for_a_slow_server_is_waited_for(pyrun, size, listens):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        upload = left_behind(f"""
+            import socket
+            own = {listens} and socket.create_server(("127.0.0.1", 0))
+            link = socket.create_connection({server.getsockname()})
+            link.sendall(bytes({size}))
+            link.recv(1)
+            open("uploaded", "w").close()
+        """)
+        job = pyrun.start("--grace", 600, "-np", 1, upload)
+        job.until_output("Waiting up to|pyrun stopped", stream="stderr")
+        with server.accept()[0] as link:
+            link.recv(size, socket.MSG_WAITALL)
+            link.send(b"!")
+    assert "stopped" not in job.finished().expect(0).stderr
+    assert (pyrun.cwd / "uploaded").exists()
+
+
+def test_a_helper_with_a_thread_that_waits_as_for_a_disk_is_waited_for(pyrun):
+    os.mkfifo(pyrun.cwd / "slow")
+    # Until its child has opened the FIFO, a thread in posix_spawn is in state D.
+    writer = left_behind("""
+        import threading
+        def write():
+            time.sleep(0.1)
+            opening = os.POSIX_SPAWN_OPEN, 0, "slow", os.O_RDONLY, 0
+            os.posix_spawnp("true", ["true"], os.environ, file_actions=[opening])
+            open("written", "w").close()
+        threading.Thread(target=write).start()
+    """)
+    job = pyrun.start("--grace", 600, "-np", 1, writer)
+    job.until_output("Waiting up to|pyrun stopped", stream="stderr")
+    with open(pyrun.cwd / "slow", "r+b", buffering=0):
+        assert "stopped" not in job.finished().expect(0).stderr
+    assert (pyrun.cwd / "written").exists()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "own = create_server(('127.0.0.1', 0)); link = create_connection(OUTSIDE)",
+        "own = socket(AF_UNIX); own.bind('own'); own.listen(); link = create_connection(OUTSIDE)",
+        "own = create_server(('127.0.0.1', 0)); at = own.getsockname()\n"
+        "link = own.accept() if os.fork() else own.close() or create_connection(at)",
+    ],
+    ids=["a server", "a server on a unix socket", "a server and its worker"],
+)
+@pytest.mark.slow
+def test_an_idle_server_is_not_waited_for_though_it_has_connections(pyrun, code):
+    with socket.create_server(("127.0.0.1", 0)) as outside:
+        program = f"from socket import *\nOUTSIDE = {outside.getsockname()}\n{code}\nsignal.pause()"
+        pyrun("--grace", 600, "-np", 1, left_behind(program)).expect(0, "pyrun stopped")
+
+
 @ways("plain", "nodes")
+@pytest.mark.slow
 def test_a_job_that_waits_for_its_helpers_has_not_stalled(pyrun):
     pyrun.ok("--stall-timeout", 2, "-np", 2, shell("(sleep 4; touch done$PYRUN_RANK) &"))
     assert sorted(path.name for path in pyrun.cwd.glob("done*")) == ["done0", "done1"]
@@ -200,6 +268,7 @@ def test_a_process_that_has_exited_is_not_named_among_the_killed(pyrun):
     assert "``" not in job.finished().expect(143, "had to kill `python").stderr
 
 
+@pytest.mark.slow
 def test_a_helper_that_holds_the_output_gets_the_whole_grace_period(pyrun):
     job = pyrun.start("--grace", 5, "-np", 1, shell(f'sh -c "{HELPER}" & {UNTIL_UP}'))
     job.finished().expect(0, "Waiting up to", "pyrun stopped", "`sleep 600`", "5 s (--grace)")
@@ -218,6 +287,18 @@ def test_a_warning_that_cannot_come_is_no_secret(pyrun):
     job.until_output("will not send SIGUSR1: the job has no --timeout", stream="stderr")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["USR1", "@5m", "KILL@5m", "USR9@5", "99@5", "USR1@x", "USR1@1h"])
 def test_a_wrong_warning_is_refused(pyrun, text):
     pyrun("--timeout", "1h", "--warn-signal", text, "true").expect(125, "--warn-signal", text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"), [([], "train.py`"), (["--preload", "json"], "(forked by a rank)")]
+)
+def test_a_worker_is_not_named_by_pyruns_own_scripts(pyrun, flags, name):
+    script = "import os, signal; os.fork() or (os.close(1), os.close(2), signal.pause())"
+    (pyrun.cwd / "train.py").write_text(script)
+    result = pyrun(flags, "--grace", 1, "-np", 1, "train.py")
+    result.expect(0, "pyrun stopped", name)
+    assert "inside/" not in result.stderr

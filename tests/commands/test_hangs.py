@@ -41,6 +41,7 @@ def state_of(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
 
+@pytest.mark.slow
 def test_the_odd_rank_stands_out_and_the_job_runs_on(pyrun, solver, tmp_path):
     job = pyrun.start(TWO_NODES, solver)
     stacks = until_stacks(pyrun, job, [0, 1, 3], [2], absent=[2])
@@ -119,6 +120,7 @@ def test_native_stacks_end_at_the_mpi_call(pyrun, mpi, tools, tool):
         assert groups[ranks]["tool"] == tool
 
 
+@pytest.mark.slow
 def test_the_last_tool_may_take_the_time_that_is_left(pyrun, tools):
     script(tools / "gdb", "/bin/sleep 5.2; echo '#0  main () at slow.c:3'")
     job = pyrun.start("-np", 1, "/bin/sleep", 600, env={"PATH": tools})
@@ -152,6 +154,7 @@ def test_a_suspended_job_stays_so_when_it_is_looked_at(pyrun):
     until(lambda: state_of(pid) == "T", "the rank to be stopped still")
 
 
+@pytest.mark.slow
 def test_the_rank_that_has_not_called_mpi_init_is_named(pyrun, mpi):
     program = shell('[ $PYRUN_RANK = 2 ] && exec sleep 600; exec "$1"', mpi.compile(DEADLOCK))
     job = pyrun.start(TWO_NODES, program)
@@ -159,12 +162,13 @@ def test_the_rank_that_has_not_called_mpi_init_is_named(pyrun, mpi):
     assert wait == {"place": "MPI_Init", "absent": [2], "hosts": ["b"], "exact": True}
 
 
+@pytest.mark.slow
 def test_a_rank_that_exits_before_mpi_init_fails_the_job(pyrun, mpi):
     program = shell('[ $PYRUN_RANK = 2 ] || exec "$1"', mpi.compile(DEADLOCK))
     pyrun(TWO_NODES, program).expect(1, "rank 2 on b", "other ranks wait for it")
 
 
-@ways("plain", "universe", "nodes")
+@ways("plain", "universe", "standby", "nodes")
 def test_a_time_limit_shows_the_stacks_and_then_the_cause(pyrun, tmp_path):
     result = pyrun("-np", 2, "--timeout", 0.5, "--report", "r.json", "sleep", 600).expect(124)
     assert result.stderr.index("Where the ranks were") < result.stderr.index("time limit of 0.5 s")

@@ -22,6 +22,7 @@ def together(node, size):
     return [f"{rank} {node} {rank}/{size}" for rank in range(size)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "node"),
     [

@@ -16,9 +16,13 @@ def daemon_of(rank_pid):
 
 
 def test_output_that_is_lost_with_its_node_fails_the_job(pyrun):
-    # The head takes 4 MiB for a reader that is slow, and the rest stays on the node.
-    program = shell("echo $PPID >shepherd; head -c 4900000 /dev/zero | tr '\\0' '\\n'")
-    flags = "--launcher", "local", "-H", "a:1"
+    # The head takes about 5 MB for a slow reader. What the others write then stays in their pipes.
+    program = shell("""
+        lines() { head -c $1 /dev/zero | tr '\\0' '\\n'; }
+        if [ $PYRUN_RANK = 0 ]; then lines 4500000; echo $PPID >shepherd
+        else until [ -s shepherd ]; do sleep 0.1; done; lines 50000; fi
+    """)
+    flags = "--launcher", "local", "-H", "a:32"
     reading, writing = os.pipe()
     job = pyrun.start(flags, program, stdout=writing)
     os.close(writing)
@@ -41,6 +45,7 @@ def test_a_restart_avoids_every_node_that_is_leaving(pyrun):
     assert job.finished().expect(0).lines[:2] == ["c", "d"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restarts", [0, 1])
 def test_a_job_is_not_launched_on_a_map_that_has_lost_a_node(pyrun, restarts):
     with resident(pyrun, pretend("a:1,b:1,c:1")) as universe:
@@ -68,6 +73,7 @@ def test_a_job_that_restarts_keeps_its_slots(pyrun):
     assert (pyrun.cwd / "order").read_text().split() == ["restarting", "restarting", "queued"]
 
 
+@pytest.mark.slow
 def test_time_spent_suspended_is_no_stall(pyrun):
     program = python("""
         while not os.path.exists("go"):

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from support.mpi_checks import CHECKS, DYNAMIC, meet
 from support.programs import python
 from support.universes import name_server
@@ -14,12 +16,14 @@ def outcomes(result):
     return [line for line in result.stdout.splitlines() if "together" in line]
 
 
+@pytest.mark.slow
 def test_slots_come_back_when_children_end(pyrun, mpi):
     result = pyrun.ok(TWO_NODES, "-np", 1, mpi.compile(CHECKS), "spawn", 2, 3, env=DYNAMIC)
     assert outcomes(result) == ["4 together, total 30"] * 2
     pyrun.until_nothing_is_left()
 
 
+@pytest.mark.slow
 def test_spawn_multiple(pyrun, mpi):
     result = pyrun.ok("-np", 2, mpi.compile(CHECKS), "spawn-multiple", env=DYNAMIC)
     assert outcomes(result) == ["5 together, total 212"]
@@ -36,6 +40,7 @@ def test_the_universe_is_as_large_as_its_slots(pyrun, mpi):
     ]
 
 
+@pytest.mark.slow
 def test_mpi4py_futures_fills_the_universe_with_workers(pyrun, mpi, tmp_path):
     (tmp_path / "pool.py").write_text(
         "from mpi4py.futures import MPIPoolExecutor\n"

@@ -45,6 +45,7 @@ def test_a_job_that_does_not_connect_starts_no_server(pyrun):
     assert not Path(variable(pid, "OMPI_MCA_btl_sm_backing_directory")).parent.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["rank", "shepherd", "daemon"])
 def test_no_shared_memory_outlives_a_kill(pyrun, mpi, victim):
     job, [rank, _] = waiting_job(pyrun, mpi)

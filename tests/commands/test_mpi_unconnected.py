@@ -58,6 +58,7 @@ def test_a_program_that_ends_at_once_fails_with_cause_and_remedy(pyrun, mpich):
     result.expect(125, *FACTS, "lacks the variable PMI_FD", "must pass on")
 
 
+@pytest.mark.slow
 def test_a_long_program_is_ended_early_and_for_good(pyrun, program, tmp_path):
     flags = ["--max-restarts", 2, "--keep-going", "--report", "report.json"]
     result = pyrun(flags, "-np", 3, BARE, program, "init", "maps", "stay").expect(125, *FACTS)
@@ -68,6 +69,7 @@ def test_a_long_program_is_ended_early_and_for_good(pyrun, program, tmp_path):
     assert not any(map(os.path.exists, segments))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "steps", [["toil", "init", "work"], ["init", "fail"], ["-h", "init"]], ids=" ".join
 )
@@ -80,10 +82,12 @@ def test_one_missing_variable_is_named(pyrun, mpi, program):
     pyrun("-np", 2, "env", "-u", name, program, env=QUICK).expect(125, name, *FACTS)
 
 
+@pytest.mark.slow
 def test_a_library_that_has_all_it_needs_and_does_not_use_it(pyrun, program):
-    pyrun("-np", 2, program, "forget", "init", "stay").expect(125, "without PMI-1 or PMIx", *FACTS)
+    pyrun("-np", 2, program, "forget", "init", "stay").expect(125, "without PMI or PMIx", *FACTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], TWO_NODES], ids=["one node", "two"])
 @pytest.mark.parametrize(
     "text",
@@ -101,6 +105,7 @@ def test_a_script_whose_program_runs_on_is_ended_too(pyrun, mpich):
     pyrun("-np", 2, wrapper, timeout=90).expect(125, *FACTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [[], ["--launcher", "local", "-H", "a:4,b:1"]], ids=["one node", "two"]
 )
@@ -111,12 +116,14 @@ def test_one_rank_among_connected_ones(pyrun, program, flags, last):
     result.expect(125, "rank 4", *FACTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0.3, 600])
 def test_mpi4py(pyrun, mpi, seconds):
     code = f"import time; from mpi4py import MPI; time.sleep({seconds})"
     pyrun("-np", 2, BARE, mpi.python, "-c", code).expect(125, *FACTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", [[], BARE], ids=["plain", "bare"])
 @pytest.mark.parametrize("step", ["-h", "toil"])
 def test_a_program_that_does_not_start_mpi_succeeds(pyrun, mpich, wrapper, step):
@@ -127,10 +134,12 @@ def test_a_program_may_start_mpi_to_print_its_help(pyrun, program):
     assert pyrun.ok("-np", 2, BARE, program, "init", "work", "-h").lines.count("usage") == 2
 
 
+@pytest.mark.slow
 def test_a_program_may_start_mpi_late(pyrun, program):
     assert pyrun.ok("-np", 2, program, "toil", "init", env=QUICK).lines == ["world of 2"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", [[], BARE], ids=["plain", "bare"])
 def test_a_library_may_be_loaded_and_left_unused(pyrun, mpi, wrapper):
     code = "import mpi4py, time; mpi4py.rc.initialize = False; from mpi4py import MPI; "
@@ -143,6 +152,7 @@ def test_merely_naming_an_mpi_program_is_no_failure(pyrun, mpich, wrapper):
     assert pyrun.ok("-np", 2, wrapper, "ls", mpich.compile(STEPS)).stderr == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "lines"),
     [
@@ -169,11 +179,13 @@ def test_a_rank_may_be_another_launcher(pyrun, mpich):
     assert pyrun.ok("-np", 2, "env", "-i", "PATH=/usr/bin:/bin", inner).lines == ["world of 2"] * 4
 
 
+@pytest.mark.slow
 def test_a_rank_may_be_another_pyrun(pyrun, program):
     inner = shell(pyrun.line("-np", 2, program, "init", "toil"))
     assert pyrun.ok("-np", 2, inner, env=QUICK).lines == ["world of 2"] * 4
 
 
+@pytest.mark.slow
 def test_separate_copies_may_be_asked_for(pyrun, program):
     result = pyrun.ok("--no-env", "pmi,pmix", "-np", 2, program, "init", "toil", env=QUICK)
     assert result.lines == ["world of 1"] * 2

@@ -41,6 +41,7 @@ def test_mpich_over_libfabric(pyrun, mpich):
     assert result.stdout == eager_output(2)
 
 
+@pytest.mark.slow
 def test_sessions(pyrun, mpi):
     flags = ["--launcher", "local", "-H", "a:2,b:1"]
     assert pyrun.ok(flags, mpi.compile(CHECKS), "session", env=QUICK).stdout == sum_of(3)
@@ -87,6 +88,7 @@ def test_an_open_mpi_rank_that_does_not_finalize_fails_the_job(pyrun, openmpi):
     pyrun("-np", 2, openmpi.compile(CHECKS), "exit", env=QUICK).expect(1, "rank 1", "MPI_Finalize")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--launcher", "local", "-H", "a,b"]], ids=["one", "two"])
 def test_a_rank_that_exits_while_others_wait_in_mpi_init_fails_the_job(pyrun, mpi, flags):
     program = shell('[ "$PYRUN_RANK" = 1 ] || exec "$1" allreduce', mpi.compile(CHECKS))

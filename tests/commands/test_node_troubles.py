@@ -30,6 +30,7 @@ def hanging(path):
         signal.signal(signal.SIGIO, before)
 
 
+@pytest.mark.slow
 def test_a_program_that_cannot_be_opened_holds_up_only_its_own_job(pyrun, tmp_path):
     program = script(tmp_path / "program", "true")
     with resident(pyrun) as universe, hanging(program) as is_awaited:
@@ -79,6 +80,7 @@ def test_a_rank_that_reads_late_holds_up_nobody_and_loses_nothing(pyrun):
     assert pyrun.ok("--stdin", "all", "-np", 2, program, input=data).lines == ["0 True", "1 True"]
 
 
+@pytest.mark.slow
 def test_a_rank_that_leaves_too_much_unread_is_named(pyrun, tmp_path):
     program = python("""
         if rank: wait_for("told")
@@ -91,6 +93,7 @@ def test_a_rank_that_leaves_too_much_unread_is_named(pyrun, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--preload", "colorsys"]])
+@pytest.mark.slow
 def test_nice_and_taskset_reach_the_ranks_of_their_job_alone(pyrun, flags):
     cpus, own = sorted(os.sched_getaffinity(0)), os.nice(0)
     need(len(cpus) > 1 and own < 17, "It needs two CPUs, and room to be nicer.")

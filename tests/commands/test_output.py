@@ -250,3 +250,30 @@ def test_a_job_runs_with_our_own_stdio_closed(pyrun, tmp_path, closing):
     line = pyrun.line("-np", 2, shell("echo out; echo err >&2; touch ran$PYRUN_RANK"))
     pyrun.run(shell(f"{line} {closing}")).expect(0)
     assert sorted(os.listdir(tmp_path)) == ["ran0", "ran1"]
+
+
+# Each rank begins a line, and ends it only once another's progress bar has been shown twice.
+SLOW_LINES = shell(r"""
+    if [ $PYRUN_RANK = 2 ]; then
+        until [ -e began0 -a -e began1 ]; do sleep 0.02; done
+        printf '\rone' >&2; until [ -e seen ]; do sleep 0.02; done; printf '\rtwo' >&2
+    else
+        printf solving...; touch began$PYRUN_RANK
+    fi
+    until [ -e go ]; do sleep 0.02; done
+    [ $PYRUN_RANK = 2 ] || echo done
+""")
+
+
+@ways("plain", "nodes")
+@pytest.mark.parametrize("stdin", [subprocess.DEVNULL, subprocess.PIPE], ids=["ended", "open"])
+def test_a_slow_line_stays_whole_unless_it_may_be_a_prompt(pyrun, tmp_path, stdin):
+    job = pyrun.start("--tag-output", "-np", 3, SLOW_LINES, stdin=stdin)
+    job.until_output("one", stream="stderr")
+    (tmp_path / "seen").touch()
+    job.until_output("two", stream="stderr")
+    assert job.stdout == ("[1,0]<stdout>:solving..." if stdin == subprocess.PIPE else "")
+    (tmp_path / "go").touch()
+    lines = job.finished().expect(0).lines
+    assert "[1,1]<stdout>:solving...done" in lines
+    assert stdin == subprocess.PIPE or "[1,0]<stdout>:solving...done" in lines

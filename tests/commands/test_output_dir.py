@@ -65,6 +65,7 @@ def test_a_spawned_job_has_a_folder_which_moves_with_its_run(pyrun, mpich):
     assert not (pyrun.cwd / "logs/job.2").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "status"),
     [
@@ -120,6 +121,7 @@ def kill_a_run(pyrun):
     pyrun.until_no_survivors()
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_an_earlier_run(pyrun, somewhere):
     kill_a_run(somewhere)
     pyrun(LOGS, "-np", 1, "echo", "next").expect(0, "earlier run")
@@ -218,3 +220,16 @@ def test_output_that_cannot_be_put_back_is_named(pyrun):
 def test_the_report_may_go_into_a_folder_that_is_yet_to_be_made(pyrun):
     pyrun.ok(LOGS, "--report", "logs/out.json", "-np", 1, "true")
     assert status_in(pyrun.cwd / "logs/out.json") == 0
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--output-dir", "logs", "--profile-to", "missing/profile.json"),
+        ("--redirects", 3, "--profile-to", "missing/profile.json"),
+        ("--redirects", 3, "--output-dir", "/dev/null/logs"),
+    ],
+)
+def test_a_run_that_is_refused_one_file_leaves_nothing_of_the_others(pyrun, flags):
+    pyrun("--nproc-per-node", 1, "--no-python", flags, "true").expect(125, "Cannot write")
+    assert not list(pyrun.cwd.glob("logs/.*")) and not list(pyrun.tmpdir.iterdir())

@@ -55,6 +55,7 @@ def test_a_launch_uses_the_map_of_the_dry_run(pyrun, two_cores):
     assert pyrun.ok(line).lines == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["core", "numa", "none"])
 def test_memory_is_bound_when_asked(pyrun, level):
     need(os.path.exists("/proc/self/numa_maps"), "this kernel has no NUMA support")
@@ -92,7 +93,7 @@ def test_a_dry_run_draws_each_kind_of_node_once(pyrun):
     need_hwloc()
     line = ["-H", "node[0001-1000]:3,big:4", "--map-by", "package:PE=2", "no-such-program"]
     assert pyrun.ok("--dry-run", "--topology", "package:2 core:4 pu:2", line).stdout == (
-        "3,004 ranks on 1,001 nodes\n"
+        "3,004 ranks on 1,001 nodes, in the style of pyrun\n"
         "\n"
         "node[0001-1000]: 3 ranks each; node0001 has ranks 0-2\n"
         " package 0 core  0  1  2  3\n"

@@ -14,15 +14,15 @@ from support import processes
 from support.hangs import stacks_of
 from support.mpi_checks import QUICK
 from support.needs import need, need_program
+from support.preloading import COUNTED, importers, writer
 from support.programs import python
 from support.ways import ways
 
-COUNTED = "import os\nwith open('imports', 'a') as file: print(os.getpid(), file=file)\n"
 SELF_PORTRAIT = """\
 '''The program's own.'''
 names = {name: repr(value).split(" at ")[0] for name, value in globals().items()}
 import mod, copy, os, resource, signal, sys, threading
-of_the_job = ("PMIX_", "OMPI_MCA_", "MASTER_", "TORCHELASTIC_RUN", "PYRUN_RANK_SOCKET")
+of_the_job = ("PMIX_", "OMPI_MCA_", "MASTER_", "JAX_", "TORCHELASTIC_RUN", "PYRUN_RANK_SOCKET")
 with open("/proc/self/status") as file:
     status = [line for line in file if line.startswith(("Sig", "Umask", "Cpus_a", "Threads"))]
 facts = {
@@ -61,13 +61,7 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
 
 @pytest.fixture
 def write(tmp_path):
-    def write(name, text):
-        path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(dedent(text))
-        return path
-
-    return write
+    return writer(tmp_path)
 
 
 @pytest.fixture
@@ -87,10 +81,6 @@ def library(tmp_path):
     return build
 
 
-def importers(pyrun):
-    return list(map(int, (pyrun.cwd / "imports").read_text().split()))
-
-
 def portraits(pyrun, *args, **options):
     pyrun.ok("-np", 2, *args, **options)
     return [ast.literal_eval((pyrun.cwd / f"portrait{rank}").read_text()) for rank in (0, 1)]
@@ -103,6 +93,7 @@ def test_each_node_imports_once(pyrun, preloading, write):
     assert len(importers(pyrun)) == (2 if pyrun.way == "nodes" else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -142,6 +133,7 @@ def test_a_script_may_name_its_interpreter(pyrun, preloading, write, line):
     assert len(importers(pyrun)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "ending"),
     [
@@ -181,13 +173,12 @@ def test_what_a_preloaded_module_holds_is_finalized(pyrun, preloading, write):
             def __init__(self, name): self.name = name
             def __del__(self): os.write(1, f"{self.name} is finalized\\n".encode())
         held = [Noisy("the module's")]
-        early = open("early", "w")
     """
     write("mod.py", text)
     code = """
         import gzip, mod
         mod.held += [lambda: None, mod.Noisy("the program's"), gzip.open("late.gz", "wt")]
-        plain = open("plain", "w")
+        mod.early, plain = open("early", "w"), open("plain", "w")
         for file in mod.early, mod.held[-1], plain:
             file.write("never closed")
     """
@@ -225,6 +216,7 @@ def test_ranks_keep_the_files_that_the_import_opened(preloading, write):
     assert (preloading.cwd / "log").read_text() == "x\n" * 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_multiprocessing_works(pyrun, write, method):
     text = f"""
@@ -267,7 +259,8 @@ def test_apps_may_differ_in_what_the_imports_did_not_look_at(pyrun, preloading, 
     apps = ["-np", 1, program, "a", ":", "-np", 1, "-env"]
     assert preloading.ok(apps, "OF_THE_APP", 1, program, "b").lines == ["1 b", "None a"]
     assert len(importers(pyrun)) == 1
-    preloading(apps, "LOOKED_AT", 1, program, "b").expect(125, "differ", "LOOKED_AT")
+    preloading(apps, "LOOKED_AT", 1, program, "b").expect(0, "each rank: mod (it reads LOOKED_AT)")
+    preloading(apps, "PYTHONHASHSEED", 1, program, "b").expect(125, "differ", "PYTHONHASHSEED")
 
 
 def test_thread_pools_fit_each_rank(preloading, write, library):
@@ -287,6 +280,7 @@ def test_thread_pools_fit_each_rank(preloading, write, library):
     assert preloading.ok(apps[0], ":", apps[1]).lines == ["0 5", "1 1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "status", "fact"),
     [
@@ -305,13 +299,13 @@ def test_other_programs_are_refused(preloading, command, status, fact):
     assert os.listdir(preloading.cwd) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "facts"),
     [
         (None, ["has no module mod"]),
         ("\nimport absent", ["ModuleNotFoundError", "mod.py, line 2", "'absent'"]),
-        ("import os; os.environ['PYRUN_RANK']", ["KeyError", "mod.py, line 1"]),
-        ("import pyrun; me = pyrun.init()", ["pyrun.init()", "before there were any ranks"]),
+        ("import os; os.environ['NEVER_SET']", ["KeyError", "mod.py, line 1"]),
         ("raise SystemExit(0)", ["SystemExit"]),
         ("import os; os.write(2, b'last words'); os._exit(0)", ["ended while", "last words"]),
     ],
@@ -325,23 +319,11 @@ def test_an_import_that_fails_is_explained(pyrun, preloading, write, text, facts
     pyrun.until_nothing_is_left()
 
 
-def test_what_ranks_will_miss_is_warned_of_once(preloading, write):
-    text = """
-        import os, threading
-        rank = os.environ.get("LOCAL_RANK", 0)
-        threading.Thread(target=threading.Event().wait, name="watcher").start()
-    """
-    write("mod.py", text)
-    first, second = preloading.ok("-np", 3, python("pass")).stderr.splitlines()
-    assert "mod read LOCAL_RANK" in first
-    assert "thread watcher" in second
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_import_that_hangs_can_be_ended(pyrun, preloading, write, number):
     text = "import subprocess, time; subprocess.Popen(['sleep', '600'], start_new_session=True)\n"
     write("mod.py", text + COUNTED + "time.sleep(600)")
-    job = preloading.start("-np", 2, python("pass"))
+    job = preloading.start("--grace", 1, "-np", 2, python("pass"))
     job.until((pyrun.cwd / "imports").exists)
     job.send_signal(number)
     assert job.finished().status in (-number, 128 + number)
@@ -363,7 +345,7 @@ def test_an_import_that_hangs_shows_its_stack(pyrun, preloading, write):
 
 def test_what_an_import_started_does_not_outlive_the_run(pyrun, preloading, write):
     write("mod.py", "import os; os.system('setsid sleep 600 &')")
-    preloading.ok("-np", 2, python("pass"))
+    preloading.ok("--grace", 1, "-np", 2, python("pass"))
     pyrun.until_nothing_is_left()
 
 
@@ -392,6 +374,7 @@ def test_a_rank_shows_its_stack_and_is_named_for_its_exception(preloading, write
     preloading("--grace", 0, "-np", 2, python(code)).expect(1, "rank 1", "ZeroDivisionError")
 
 
+@pytest.mark.slow
 def test_mpi4py_can_be_preloaded_while_mpi_is_not_initialized(pyrun, mpi, write):
     write("mod.py", "import mpi4py; mpi4py.rc(initialize=False, finalize=True); import mpi4py.MPI")
     code = """
@@ -404,19 +387,21 @@ def test_mpi4py_can_be_preloaded_while_mpi_is_not_initialized(pyrun, mpi, write)
         assert (result.lines, result.stderr) == (["6"] * 3, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     ["from mpi4py import MPI", "import mpi4py; mpi4py.rc.initialize = False\n{}; MPI.Init()"],
     ids=["by mpi4py", "by a call"],
 )
-def test_an_import_that_initializes_mpi_is_refused(pyrun, preloading, mpi, write, text):
+def test_an_import_that_initializes_mpi_is_left_to_the_ranks(pyrun, preloading, mpi, write, text):
     write("mod.py", text.format("from mpi4py import MPI"))
-    result = preloading("-np", 2, python("pass", mpi.python), env=QUICK)
-    result.expect(125, "Cannot preload mod", "initializes MPI")
+    code = "from mod import MPI; say(MPI.COMM_WORLD.allreduce(1)); MPI.Finalize()"
+    result = preloading("-np", 2, python(code, mpi.python), env=QUICK)
+    assert result.expect(0, "each rank: mod", "initializes MPI").lines == ["2", "2"]
     pyrun.until_no_survivors()
 
 
-def test_an_import_that_initializes_cuda_is_refused(preloading, write, library):
+def test_an_import_that_initializes_cuda_is_left_to_the_ranks(preloading, write, library):
     driver = library(
         "libcuda.so.1",
         """
@@ -426,10 +411,11 @@ def test_an_import_that_initializes_cuda_is_refused(preloading, write, library):
         """,
     )
     write("mod.py", f"import ctypes; cuda = ctypes.CDLL('{driver}')")
-    write("eager.py", "import mod; mod.cuda.cuInit(0)")
-    preloading.ok("-np", 1, python("pass"))
-    result = preloading("--preload", "eager", "-np", 1, python("pass"))
-    result.expect(125, "Cannot preload eager", "initializes CUDA")
+    write("eager.py", "import mod, os; mod.cuda.cuInit(0); pid = os.getpid()")
+    write("later.py", "import os; pid = os.getpid()")
+    code = "import eager, later; say(eager.pid == os.getpid(), later.pid == os.getpid())"
+    result = preloading("--preload", "eager,later", "-np", 1, python(code))
+    assert result.expect(0, "each rank: eager (it initializes CUDA).").stdout == "True False\n"
 
 
 def test_openmp_may_not_place_the_threads_of_all_ranks_alike(preloading, write, library):
@@ -437,4 +423,4 @@ def test_openmp_may_not_place_the_threads_of_all_ranks_alike(preloading, write, 
     write("mod.py", f"import ctypes; ctypes.CDLL('{library('libgomp.so.1', 'int nothing;')}')")
     job = ["--use-hwthread-cpus", "--bind-to", "hwthread", "-np", 2, python("pass")]
     preloading.ok(job)
-    preloading(job, env={"OMP_PLACES": "cores"}).expect(125, "OMP_PLACES")
+    preloading(job, env={"OMP_PLACES": "cores"}).expect(0, "each rank: mod", "OMP_PLACES")

@@ -32,17 +32,24 @@ STACKS = keys(int, "job size") | {"groups": [GROUP], "waits": [WAIT], "silent": 
 
 FAILURE = keys(str, "kind detail remedy tail") | keys(int, "status job") | {"time": float}
 FAILURE |= {"ranks": [int], "hosts": [str], "pid": int | None, "signal": str | None}
+FAILURE |= keys(dict | None, "crash reason")  # test_crashes.py has their keys.
 OUTCOME = keys(int, "job rank") | keys(str, "host state") | keys(float | None, "started ended")
 OUTCOME |= keys(int | None, "pid returncode peak_memory")
 ATTEMPT = keys(int, "status size") | keys([OUTCOME], "ranks spawned") | {"stacks": [STACKS]}
 ATTEMPT |= {"started": float | None, "ended": float, "failures": [FAILURE]}
 ATTEMPT |= {"notes": [{"text": str, "hosts": [str]}]}
+TIMES = keys(float | None, "working in_mpi no_cpu asleep")
+OUTLIERS = keys(str, "kind text") | {"ranks": [int]}
+TIMELINE = {"step": float} | keys([float], "working in_mpi") | keys([int], "memory largest")
+FIGURES = keys(int, "rank peak_memory") | {"host": str, "cpu": float} | TIMES
+JOB_USAGE = {"job": int, "ranks": [FIGURES], "outliers": [OUTLIERS], "warnings": [str]}
+ATTEMPT |= {"usage": [JOB_USAGE | {"timeline": TIMELINE, "sampling_cpu": float}]}
 REPORT = keys(int, "format job restarts") | ATTEMPT | {"earlier_attempts": [ATTEMPT]}
 
 NODE = keys(str, "name state used_cpus used_gpus reason") | keys(int, "slots used cores pid")
 UNIVERSE = keys(str, "name state host release") | keys(int, "pid running queued")
 UNIVERSE |= keys(float, "started now") | keys(str | None, "contact_file log")
-UNIVERSE |= {"resident": bool, "nodes": [NODE]}
+UNIVERSE |= {"resident": bool, "standby": bool, "nodes": [NODE]}
 JOB = keys(int, "job restarts") | keys(str, "title state hosts") | keys(int | None, "size parent")
 JOB |= {"submitted": float, "launched": float | None}
 RANK = keys(str, "host state") | keys(int, "rank memory") | keys(int | None, "pid returncode")
@@ -84,6 +91,7 @@ def paths(value, where=""):
 CRASH = shell('[ "$PYRUN_RANK" = 0 ] && exec sleep 600; echo oops >&2; kill -SEGV $$')
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "words"),
     [
@@ -125,7 +133,7 @@ def test_the_first_releases_contact_file_opens_and_is_written_alike():
 
 def test_a_dry_run_and_a_check(pyrun):
     rank = keys(int, "rank app") | {"host": str, "cpus": list | None}
-    shape = {"size": int, "hosts": [str], "ranks": [rank]}
+    shape = {"size": int, "style": str, "hosts": [str], "ranks": [rank]}
     dry = pyrun.using("--dry-run", "--json", "-n", 1)
     assert check(json.loads(dry.ok("true").stdout), shape)["ranks"][0]["cpus"] is None
     bound = dry.ok(
@@ -156,7 +164,9 @@ def test_starting_stopping_and_info(pyrun):
         assert check(printed("status"), {"universes": [UNIVERSE]})["universes"]
     finally:
         assert printed("stop", name) == {"universe": name, "state": "stopped"}
-    components = keys([keys(str, "name package summary")], "mappers allocations launchers")
+    components = keys(
+        [keys(str, "name package summary")], "mappers allocations platforms launchers"
+    )
     assert all(
         check(
             printed("info"), keys(str, "release python") | {"protocol": int} | components
@@ -176,6 +186,7 @@ USES_THE_REGISTRY = python("""
 """)
 
 
+@pytest.mark.slow
 def test_the_tools(pyrun):
     with resident(pyrun, pretend("a:1")) as universe:
         universe.running(USES_THE_REGISTRY)
@@ -183,7 +194,9 @@ def test_the_tools(pyrun):
         top = {"nodes": [NODE | USAGE | {"load": float, "memory_available": int}]}
         dump = keys(int, "size limit") | {"triggers": [TRIGGER], "subscriptions": [SUBSCRIPTION]}
         dump |= {"segments": [{"name": str, "size": int, "entries": [ENTRY]}]}
+        by_rank = {"ranks": [RANK | TIMES | {"cpu_percent": int | None}], "outliers": [OUTLIERS]}
         for line, shape in {
+            "top --ranks": UNIVERSE | top | {"jobs": [JOB | USAGE | by_rank]},
             "status": UNIVERSE,
             "ps": {"jobs": [JOB | {"universe": str, "ranks": [RANK]}]},
             "top": UNIVERSE | top | {"jobs": [JOB | USAGE]},
@@ -195,3 +208,16 @@ def test_the_tools(pyrun):
             "kill 1 2": {"jobs": [int], "signal": int, "ended": bool},
         }.items():
             assert [] not in check(universe.json(line.split()), shape, line).values(), line
+
+
+def test_results_and_detached_jobs(pyrun):
+    case = keys(str, "case hosts") | keys(dict, "values result") | keys(float, "seconds ended")
+    case |= keys(int, "status peak_memory restarts") | {"cause": str | None}
+    job = keys(int, "job attempts status") | keys(str, "title state") | {"cause": str | None}
+    job |= keys(float, "submitted ended")
+    with resident(pyrun, pretend("a:1")) as universe:
+        universe.pyrun.ok("--detach", "--journal", "j", "--sweep", "i=1", "true")
+        assert check(universe.json("wait", 1), {"jobs": [job]})["jobs"]
+        assert check(universe.json("ps", "--history"), {"jobs": [job | {"universe": str}]})["jobs"]
+    printed = pyrun.pyorted("results", "j", "--json").expect(0).stdout
+    assert check(json.loads(printed), {"cases": [case]})["cases"]

@@ -57,6 +57,54 @@ def test_an_exception_ends_a_job_whose_peers_wait_in_mpi(pyrun, mpi, write):
     assert "abort" not in result.stderr.lower()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["program.py", "-m program 2>&1"])
+def test_an_exception_behind_a_script_ends_a_job_whose_peers_wait_in_mpi(pyrun, mpi, write, words):
+    write(MPI_PROGRAM.format(r"1 / 0, '\d'"))
+    result = pyrun(PATIENT, "-np", 2, shell(f"{mpi.python} -W ignore {words}; exit"))
+    result.expect(1, "rank 1", "uncaught exception", "| ZeroDivisionError", "stopped rank 0")
+    assert "SyntaxWarning" not in result.stderr
+
+
+@pytest.mark.slow
+def test_a_traceback_that_a_rank_prints_itself_does_not_end_the_job(pyrun, mpich, write):
+    write("1 / 0", "tool.py")
+    write("""
+        import subprocess, sys, time, traceback
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 0:
+            time.sleep(7)
+        elif MPI.COMM_WORLD.rank == 1:
+            subprocess.run([sys.executable, "-m", "tool"])
+        else:
+            try:
+                1 / 0
+            except ZeroDivisionError:
+                traceback.print_exc()
+    """)
+    pyrun.ok("--oversubscribe", "-np", 3, shell(f"{mpich.python} program.py; exit"))
+
+
+@pytest.mark.slow
+def test_nor_does_that_of_a_copy_which_a_hooked_rank_has_started(pyrun, mpich, write):
+    write("""
+        import subprocess, sys, time
+        assert not sys.argv[1:]
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 0:
+            time.sleep(7)
+        else:
+            subprocess.run([sys.executable, __file__, "copy"])
+    """)
+    pyrun("-np", 2, mpich.python, "program.py").expect(0, "AssertionError")
+
+
+@pytest.mark.slow
+def test_an_exception_on_all_ranks_is_left_to_their_script(pyrun, mpich, write):
+    write("from mpi4py import MPI; 1 / 0")
+    pyrun.ok("-np", 2, shell(f"{mpich.python} program.py || sleep 6"))
+
+
 def test_sys_exit_ends_a_job_whose_peers_wait_in_mpi(pyrun, mpich, write):
     write(MPI_PROGRAM.format("sys.exit(3)"))
     result = pyrun(PATIENT, "--remote-python", mpich.python, "-np", 2, "program.py")
@@ -79,6 +127,7 @@ def test_the_report_has_the_whole_traceback_and_none_of_our_frames(pyrun, write)
     assert "".join(f"  | {line}\n" for line in alone.splitlines()) in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -109,6 +158,7 @@ def test_sys_exit_is_caught_in_a_script_or_module(pyrun, write, command, argumen
     assert result.stderr.count(fact) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [None, "", "site"])
 @pytest.mark.parametrize("command", ["program.py", "-m program", "python program.py"])
 def test_a_rank_finds_what_it_would_find_without_pyrun(pyrun, write, command, path):

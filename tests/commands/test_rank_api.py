@@ -14,6 +14,7 @@ THREE_NODES = ["--launcher", "local", "--fanout", 1, "-H", "a:2,b:1,c:1", "-np",
 TWO_NODES = ["--launcher", "local", "-H", "a:1,b:1", "-np", 2]
 
 
+@pytest.mark.slow
 def test_ranks_know_their_job_and_exchange_values_across_nodes(pyrun):
     program = rank_program("""
         assert (me.rank, me.size) == (rank, 4) and pyrun.init() is me and me.parent() is None

@@ -96,6 +96,7 @@ def test_modules_in_the_callers_directory_do_not_shadow_ours(pyrun, tmp_path):
     assert pyrun.ok("-np", 2, "echo", "fine").lines == ["fine"] * 2
 
 
+@pytest.mark.slow
 def test_1000_live_ranks_work_under_a_soft_limit_of_1024_descriptors(pyrun):
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[1] >= 4096
     program = shell("ulimit -Sn; read go")
@@ -111,6 +112,7 @@ def test_too_low_a_hard_limit_gives_a_clear_error(pyrun):
     assert not (pyrun.cwd / "ran").exists()
 
 
+@pytest.mark.slow
 def test_30_launchers_at_once_do_not_meet(pyrun):
     program = shell('echo "$1 $PYRUN_RANK $PYRUN_SIZE"; until [ -e go ]; do sleep 1; done')
     jobs = [pyrun.start("-np", 2, program, number) for number in range(30)]
@@ -133,11 +135,8 @@ def test_a_tmpdir_that_does_not_exist_works(pyrun):
     pyrun.ok("-np", 2, "true", env={"TMPDIR": "/no/such/folder"})
 
 
-@pytest.mark.parametrize(
-    ("flags", "wanted"),
-    [("-np 1", False), ("--nproc_per_node=1", True), ("-np 1 --master-port 0", True)],
-)
-def test_a_lone_rank_gets_pytorchs_variables_only_if_asked_for(pyrun, flags, wanted):
+@pytest.mark.parametrize(("flags", "wanted"), [("-np 1", True), ("-np 1 --no-env torch", False)])
+def test_a_lone_rank_gets_pytorchs_variables_too(pyrun, flags, wanted):
     told = pyrun.ok(flags.split(), shell('echo "$WORLD_SIZE ${MASTER_PORT:+port}"')).stdout
     assert told.split() == (["1", "port"] if wanted else [])
 

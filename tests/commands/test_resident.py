@@ -42,6 +42,7 @@ def test_start_status_and_stop(pyrun):
     universe.pyrun("true").expect(125, "no universe named")
 
 
+@pytest.mark.slow
 def test_a_crash_fails_the_jobs_and_leaves_nothing_in_the_way_of_a_new_start(pyrun):
     with resident(pyrun, pretend("a:1,b:1")) as universe:
         job, _ = universe.running(REPORT_AND_WAIT, ranks=2)
@@ -56,6 +57,7 @@ def test_a_crash_fails_the_jobs_and_leaves_nothing_in_the_way_of_a_new_start(pyr
         universe.pyrun.ok("true")
 
 
+@pytest.mark.slow
 def test_force_stops_a_head_that_hangs(pyrun):
     with resident(pyrun) as universe:
         job, _ = universe.running(REPORT_AND_WAIT)
@@ -65,6 +67,7 @@ def test_force_stops_a_head_that_hangs(pyrun):
         pyrun.until_nothing_is_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "facts"),
     [
@@ -97,6 +100,7 @@ def test_a_job_gets_nothing_from_whoever_started_the_universe(pyrun, tmp_path):
         pyrun.pyorted("stop", name).expect(0)
 
 
+@pytest.mark.slow
 def test_a_killed_client_ends_its_own_job_with_its_strays_and_no_other(pyrun):
     stray = shell(f"(setsid sh -c '{REPORT}; exec sleep 600' &); exec sleep 600")
     with resident(pyrun, pretend("a:2")) as universe:
@@ -110,6 +114,7 @@ def test_a_killed_client_ends_its_own_job_with_its_strays_and_no_other(pyrun):
         assert other.running and processes.alive(*other_pids)
 
 
+@pytest.mark.slow
 def test_jobs_wait_their_turn_and_small_ones_fill_gaps(pyrun, tmp_path):
     with resident(pyrun, pretend("a:2,b:2")) as universe:
         first, _ = universe.running(until_told("go"), ranks=3)
@@ -159,6 +164,7 @@ def test_a_spawned_job_does_not_wait_for_the_slot_of_its_parent(pyrun):
         universe.pyrun.ok("-np", 1, parent)
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_up_no_other_job(pyrun, tmp_path):
     with resident(pyrun, pretend("a:3")) as universe:
         unread, full = os.pipe()
@@ -175,6 +181,7 @@ def test_a_client_that_does_not_read_holds_up_no_other_job(pyrun, tmp_path):
             stopped.send_signal(signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_stop_waits_for_a_slow_reader_of_a_job_that_has_ended(pyrun, tmp_path):
     with resident(pyrun, "--log", "log") as universe:
         slow = "until [ -e go ]; do sleep 0.05; done; wc -c"

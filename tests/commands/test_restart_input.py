@@ -77,6 +77,7 @@ def test_ctrl_d_ends_the_input_of_later_attempts_too(pyrun):
     assert digest(b"typed\n") in job.finished().expect(0).lines
 
 
+@pytest.mark.slow
 def test_a_large_input_is_not_held_in_memory_and_a_kill_leaves_no_copy(pyrun):
     program = shell("wc -c; [ $PYRUN_RESTART_COUNT = 1 ] && exec sleep 600")
     zeros = subprocess.Popen(["head", "-c", "200000000", "/dev/zero"], stdout=subprocess.PIPE)
@@ -113,8 +114,8 @@ def test_a_job_without_restarts_loads_none_of_this(pyrun):
     def imports(*flags):
         return pyrun.ok(flags, "-np", 1, "cat", input="a", env={"PYTHONPROFILEIMPORTTIME": 1})
 
-    assert "launcher.replay" in imports("--max-restarts", 1).stderr
-    assert "launcher.replay" not in imports().stderr
+    assert "launcher.session.replay" in imports("--max-restarts", 1).stderr
+    assert "launcher.session.replay" not in imports().stderr
 
 
 @pytest.mark.parametrize("kind", [bytes, bytearray])

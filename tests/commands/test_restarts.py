@@ -43,6 +43,7 @@ def test_each_attempt_has_a_port_of_its_own(pyrun):
     assert len(ports) == 4 and len(set(ports)) > 1  # The kernel may give one out twice.
 
 
+@pytest.mark.slow
 def test_mpi_is_wired_up_afresh(pyrun, mpi):
     code = """
         from mpi4py import MPI

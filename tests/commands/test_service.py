@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from support import processes
-from support.programs import EXAMPLES, RANK_AND_NODE, REPORT_AND_WAIT, shell
+from support.programs import EXAMPLES, RANK_AND_NODE, REPORT_AND_WAIT, python, shell
 from support.runner import BIN
 from support.universes import Universe, new_name
 from support.waiting import DEADLINE, until
@@ -33,6 +33,7 @@ def until_joined(head, name, count=1):
     head.until_output(f"Joined: {name}", count, stream="stderr")
 
 
+@pytest.mark.slow
 def test_nodes_join_and_leave_at_any_time(pyrun, tmp_path):
     early = join(pyrun, "a")
     early.until_output("Trying again", stream="stderr")
@@ -55,6 +56,7 @@ def test_nodes_join_and_leave_at_any_time(pyrun, tmp_path):
     assert late.running and head.stdout == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
 def test_a_node_rejoins_empty_when_the_head_restarts(pyrun, tmp_path, number):
     head, node = serve_head(pyrun, "--head-only"), join(pyrun, "a")
@@ -72,6 +74,20 @@ def test_a_node_rejoins_empty_when_the_head_restarts(pyrun, tmp_path, number):
     until_joined(serve_head(pyrun, "--head-only"), "a")
     assert universe.pyrun.ok(RANK_AND_NODE).stdout == "0 a\n"
     assert node.running
+
+
+@pytest.mark.slow
+def test_a_node_preloads_for_a_new_head_whatever_the_last_ones_jobs_did(pyrun, tmp_path):
+    (tmp_path / "mod.py").write_text("import os; importer = os.getpid()")
+    program = python("import mod; say(mod.importer == os.getpid())")
+    head, _ = serve_head(pyrun, "--head-only"), join(pyrun, "a")
+    until_joined(head, "a")
+    pyrun.ok("--universe", "contact", "--max-restarts", 1, "true")  # It has nothing to preload.
+    head.send_signal(signal.SIGTERM)
+    head.finished()
+
+    until_joined(serve_head(pyrun, "--head-only"), "a")  # Its jobs are numbered from 1 again.
+    assert pyrun.ok("--universe", "contact", "--preload", "mod", program).stdout == "False\n"
 
 
 def test_a_head_is_a_node_too_and_a_second_one_does_not_take_its_file(pyrun, tmp_path):

@@ -78,3 +78,8 @@ def test_typing_on_a_terminal_reaches_rank_0_and_ctrl_d_ends_it(pyrun):
     job = pyrun.start("-np", 2, ECHO, terminal=(24, 80))
     job.write("typed\n\x04")
     assert job.finished().expect(0).lines == ["0:typed", "1:", "typed"]
+
+
+def test_input_that_is_cut_short_by_an_error_is_told_of(pyrun):
+    with open("/proc/self/mem", "rb") as failing:  # Nothing is mapped at its start.
+        pyrun("-np", 1, "cat", stdin=failing).expect(0, "Cannot read stdin: Input/output error")

@@ -26,6 +26,7 @@ def daemon_of(rank):
     return processes.parent(processes.parent(rank))
 
 
+@pytest.mark.slow
 def test_sigterm_ends_the_client_of_a_stopped_resident_head(pyrun, tmp_path):
     with resident(pyrun) as universe, open("/dev/zero") as endless:
         head = universe.json("status")["pid"]
@@ -42,6 +43,7 @@ def test_sigterm_ends_the_client_of_a_stopped_resident_head(pyrun, tmp_path):
     assert [each["state"] for each in report["ranks"]] == ["lost"]
 
 
+@pytest.mark.slow
 def test_the_time_limit_holds_with_a_stopped_resident_head(pyrun):
     with resident(pyrun) as universe:
         head = universe.json("status")["pid"]
@@ -53,6 +55,7 @@ def test_the_time_limit_holds_with_a_stopped_resident_head(pyrun):
 
 
 @pytest.mark.parametrize(("grace", "words"), [(25, "ended by SIGTERM"), (0, "has killed it")])
+@pytest.mark.slow
 def test_a_stopped_head_of_our_own_leaves_no_rank(pyrun, grace, words):
     job = pyrun.start("-np", 1, "--grace", grace, REPORT_AND_WAIT)
     with stopped(daemon_of(*job.until_ranks_report(1))):
@@ -61,6 +64,7 @@ def test_a_stopped_head_of_our_own_leaves_no_rank(pyrun, grace, words):
         pyrun.until_nothing_is_left()
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait_for_a_stopped_node(pyrun):
     flags = *pretend("a,b"), "--heartbeat-timeout", 600, "--grace", 600
     job = pyrun.start(flags, "-np", 2, REPORT_AND_WAIT, terminal=(24, 200))

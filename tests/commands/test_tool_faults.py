@@ -27,6 +27,7 @@ def test_a_path_in_a_deleted_directory_is_refused(pyrun, words):
     in_deleted_directory(pyrun).pyorted(words, "contact").expect(125, "deleted", "whole path")
 
 
+@pytest.mark.slow
 def test_no_tool_waits_for_ever_for_a_suspended_head(pyrun):
     with resident(pyrun, pretend("a:2"), "--heartbeat-timeout", 600) as universe:
         stubborn = shell(f"trap 'echo asked' TERM; {REPORT}; while :; do sleep 0.1; done")

@@ -26,6 +26,7 @@ def rows(result):
     return [line.split() for line in result.expect(0).stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_ps_lists_jobs_and_ranks_and_kill_ends_them(universe):
     running, pids = universe.running(shell(f"{REPORT}; exec sleep 600", HOSTILE), ranks=3)
     waiting = universe.queued("-np", 2, "true")
@@ -66,6 +67,7 @@ def test_a_signal_reaches_the_ranks_and_the_job_goes_on(universe):
     job.finished().expect(137)
 
 
+@pytest.mark.slow
 def test_the_registry_can_be_written_read_and_watched(universe):
     put = "registry", "put", "config", "solver"
     universe.tool(put, "method=cg", "steps:=500").expect(0)
@@ -88,6 +90,7 @@ def test_the_registry_can_be_written_read_and_watched(universe):
     universe.tool(put, f"steps:={1 << 70}").expect(125)
 
 
+@pytest.mark.slow
 def test_the_tools_reach_a_one_shot_run_by_its_pid(pyrun):
     job = pyrun.start(
         "-np",
@@ -118,6 +121,7 @@ def test_the_tools_reach_a_one_shot_run_by_its_pid(pyrun):
     run.tool("ps").expect(125, f"pid {job.pid}")
 
 
+@pytest.mark.slow
 def test_top_shows_the_nodes_the_queue_and_what_each_job_uses(universe):
     busy = python("held = b'x' * (64 << 20); report()\nwhile True: os.nice(0)")
     job, _ = universe.running(busy)
@@ -135,6 +139,7 @@ def test_top_shows_the_nodes_the_queue_and_what_each_job_uses(universe):
     assert "1 running, 1 queued" in text and re.search(r"2 +3 +\d+:\d\d +hostname", text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["q", "stop"])
 def test_top_in_a_terminal_is_live_and_gives_the_screen_back(universe, ending):
     top = universe.start_tool("top", "-d", 0.2, terminal=(12, 60))
@@ -158,6 +163,7 @@ def complete(pyrun, line):
     return [line.partition(",")[2] for line in answer.split()]
 
 
+@pytest.mark.slow
 def test_both_commands_complete_in_a_shell(pyrun, universe):
     name = universe.address
     universe.running(REPORT_AND_WAIT)

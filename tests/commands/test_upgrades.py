@@ -88,6 +88,7 @@ def use_every_service(universe, openmpi, tmp_path):
     holder.finished().expect(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["replaced", "removed"])
 def test_a_universe_outlives_its_package(pyrun, openmpi, tmp_path, tmp_path_factory, change):
     """Node a is started by the head, and node b is a service. The clients are the checkout's."""
@@ -125,6 +126,7 @@ def test_a_universe_starts_with_a_tmpdir_that_does_not_exist(pyrun):
 
 
 @pytest.mark.parametrize("by_file", [False, True], ids=["name", "contact file"])
+@pytest.mark.slow
 def test_the_next_release_stops_a_universe_and_its_jobs_get_their_grace(pyrun, tmp_path, by_file):
     with resident(pyrun, "--contact-file", "contact") as universe:
         job, _ = universe.running(SAVES_ITS_WORK)
@@ -137,6 +139,7 @@ def test_the_next_release_stops_a_universe_and_its_jobs_get_their_grace(pyrun, t
         pyrun.until_nothing_is_left()
 
 
+@pytest.mark.slow
 def test_each_refusal_of_another_protocol_says_how_to_stop_the_universe(pyrun):
     with resident(pyrun, "--contact-file", "contact") as universe:
         name = universe.address

@@ -20,7 +20,7 @@ HUGE = 1 << 62
 
 def wrong_specs(spec):
     (app,), placement = spec.apps, spec.placement
-    hosts = [("a[", [(1,) + (None,) * 5]), ("a", [(HUGE, -1, None, None, 0, 0)]), ("", [])]
+    hosts = [("a[", [(1,) + (None,) * 6]), ("a", [(HUGE, -1, None, None, 0, 0, "?")]), ("", [])]
     policies = [
         *({"map_by": "?"}, {"bind_to": "?"}, {"rank_by": "?"}, {"mapper": "?"}),
         *({"map_by": "seq"}, {"map_by": "rankfile"}, {"map_by": "core", "cpus_per_rank": -1}),
@@ -55,6 +55,7 @@ def against_the_protocol(spec):
     yield from (tree.StopRanks(1, 0, 9), client.Ready(), client.SubmitAlike(1, spec.apps, "", []))
 
 
+@pytest.mark.slow
 def test_no_request_harms_another_job_or_keeps_a_slot(pyrun, tmp_path):
     spec = parse(["-np", "1", "true"], pyrun.env).spec
     answered = [client.Submit(1, each) for each in wrong_specs(spec)]

@@ -95,6 +95,7 @@ def test_a_colon_separates_programs_with_their_own_options(tmp_path):
         ("-l --tag-output a", "two styles"),
         ("--no-env cuda a", "ompi, pmi"),
         ("--preload numpy/ a", "not a module"),
+        ("--preload numpy --preload none a", "none alone"),
         ("--master-port 70000 a", "not a port"),
         ("--port-range 9-1 a", "50000-50100"),
         ("--ssh-args '\"open' a", "quoting"),
@@ -113,8 +114,7 @@ def test_a_colon_separates_programs_with_their_own_options(tmp_path):
         ("--multi-prog f", "--app FILE"),
         ("--partition=gpu a", "salloc"),
         ("-n 8 -c 2 a", "--cpus-per-rank"),
-        ("-d 4 a", "--cpus-per-rank"),
-        ("-gpus-per-proc 1 a", "--gpus-per-rank"),
+        ("--gpu-bind closest a", "--gpus-per-rank"),
         ("--hint=nomultithread a", "--use-hwthread-cpus"),
         ("\N{EN DASH}np 2 a", "typographic dash"),
         ("-np 2 \N{EM DASH}oversubscribe a", "typographic dash"),
@@ -258,7 +258,7 @@ class TestSettingsFromVariables:
         ("--nodes=1 --ntasks-per-socket=2", "--nnodes 1 --map-by ppr:2:package"),
         ("--kill-on-bad-exit=1", ""),
         ("--kill-on-bad-exit=0", "--keep-going"),
-        ("--standalone", "--nnodes 1 -n 1 --master-port 0"),
+        ("--standalone", "--defaults torchrun --nnodes 1 -n 1 --master-port 0 --grace 30"),
         ("-mca rmaps_base_ranking_policy node", "--rank-by node"),
         ("-mca rmaps_base_ranking_policy node --rank-by slot", "--rank-by slot"),
         ("-mca rmaps_base_no_oversubscribe 1", "--nooversubscribe"),
@@ -273,7 +273,7 @@ class TestSettingsFromVariables:
 def test_another_launchers_words_ask_for_the_same_as_ours(theirs, ours):
     def asked(flags):
         invocation = read(f"{flags} a")
-        return invocation.spec.replace(apps=[]), invocation.display
+        return invocation.spec.replace(apps=[], torchrun=None), invocation.display
 
     assert asked(theirs) == asked(ours)
 
@@ -311,6 +311,8 @@ def test_python_programs_get_an_interpreter():
         (["a.py"], False),
     ]
     assert read("--remote-python /opt/py a.py").spec.apps[0].argv == ["/opt/py", "a.py"]
+    chosen = read("--remote-python /opt/py --python 'env/python -X dev' -wdir /srv a.py")
+    assert chosen.spec.apps[0].argv == [f"{os.getcwd()}/env/python", "-X", "dev", "a.py"]
 
 
 class TestTorchrunLines:
@@ -324,17 +326,11 @@ class TestTorchrunLines:
     )
     def test_one_for_a_single_node_runs_as_it_is(self, flags):
         placement = read(f"{flags} --nproc_per_node=2 train.py").spec.placement
-        assert placement == read("--nnodes 1 -ppn 2 train.py").spec.placement
-
-    @pytest.mark.parametrize(
-        "flags", ["--nnodes 2 --node-rank 0", "--node-rank 1", "--nnodes 2 --rdzv-endpoint a:1"]
-    )
-    def test_one_that_every_node_runs_never_fans_out(self, flags):
-        assert "on one node only" in refusal(f"{flags} train.py")
+        assert placement == read("--defaults torchrun --nnodes 1 -N 2 train.py").spec.placement
 
     def test_its_variables_count_unless_the_line_is_not_torchruns(self):
         assert read("t.py", PET_MASTER_PORT="1234").spec.master_port == 1234
-        assert "PET_NODE_RANK" in refusal("t.py", PET_NNODES="2", PET_NODE_RANK="0")
+        assert read("t.py", PET_NNODES="2", PET_NODE_RANK="1").meeting.node_rank == 1
         assert counts(read("-n 3 t.py", PET_NNODES="2", PET_NODE_RANK="1")) == [3]
 
 
@@ -374,3 +370,40 @@ def test_any_command_line_gives_a_request_or_our_own_error(words, environ):
         assert error.message
     else:
         assert all(app.argv and os.path.isabs(app.cwd) for app in invocation.spec.apps)
+
+
+class TestSrunsLetters:
+    ALLOCATION = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_JOB_NODELIST": "node[01-02]",
+        "SLURM_JOB_NUM_NODES": "2",
+        "SLURM_NTASKS": "8",
+        "SLURM_TASKS_PER_NODE": "4(x2)",
+        "SLURM_JOB_CPUS_PER_NODE": "12(x2)",
+        "SLURM_CPUS_PER_TASK": "3",
+    }
+
+    @pytest.mark.parametrize(
+        ("line", "remedy"),
+        [
+            ("-c 3 a", "--cpus-per-rank"),
+            ("--ntasks-per-node=4 -c 2 a", "--cpus-per-rank"),
+            ("-N 1 --ntasks=2 a", "--nnodes"),
+            ("--mpi=pmix -N 2 a", "--nnodes"),
+            ("-x node02 a", "-H"),
+            ("-x 'node[02-05]' a", "-H"),
+        ],
+    )
+    def test_a_line_of_sruns_is_not_read_as_mpiruns(self, line, remedy):
+        assert remedy in refusal(line, **self.ALLOCATION)
+        read(line)
+
+    @pytest.mark.parametrize(
+        "line", ["-c 8 a", "-c 2 a", "-N 4 a", "-N 2 -n 4 a", "-x UNSET -x node02=1 -x 'A_*' a"]
+    )
+    def test_a_line_of_mpiruns_is_taken(self, line):
+        assert not read(line, **self.ALLOCATION).notes
+
+    def test_a_line_that_may_be_either_gets_a_word(self):
+        (note,) = read("-N 2 a", **self.ALLOCATION).notes
+        assert "8 tasks" in note

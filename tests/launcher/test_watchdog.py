@@ -1,7 +1,7 @@
 """The command gives up on daemons that are stuck, and on no others."""
 
 from pyrun.launcher.options.command_line import parse
-from pyrun.launcher.watchdog import TICK, Watchdog
+from pyrun.launcher.session.watchdog import TICK, Watchdog
 
 
 def watchdog(*flags, own_head=False, **environ):

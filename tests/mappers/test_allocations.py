@@ -61,7 +61,7 @@ def test_named_hosts_select_from_the_allocation(line, expected):
 
 def test_a_host_file_selects_from_the_allocation(tmp_path):
     (tmp_path / "hosts").write_text("n2\nn1 slots=1\n")
-    assert hosts(dry_map(f"-f {tmp_path}/hosts", SLURM)) == "n2 n2 n1"
+    assert hosts(dry_map(f"--hostfile {tmp_path}/hosts", SLURM)) == "n2 n2 n1"
 
 
 def test_apps_share_what_was_granted():

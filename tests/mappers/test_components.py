@@ -111,6 +111,7 @@ def test_another_packages_allocation_source_is_used_by_name(things):
     assert hosts(dry_map("", {"PYRUN_ALLOCATION": "site"})) == "x x"
 
 
+@pytest.mark.slow
 def test_the_example_mapper_works_once_it_is_installed(pyrun):
     source = shutil.copytree(EXAMPLE, pyrun.cwd / "source")  # Building writes beside the source.
     pip = [

@@ -1,4 +1,4 @@
-"""What Open MPI and Slurm were seen to do; conformance/README.md has the rules."""
+"""What other launchers and Slurm were seen to do; conformance/README.md has the rules."""
 
 import json
 
@@ -50,7 +50,7 @@ def test_ranks_go_where_open_mpi_puts_them(case, tmp_path, monkeypatch):
         assert refusal.value.remedy
         return
     jobmap = dry_run_map(parse(arguments(case), {}).spec.placement)
-    assert rows("".join(map_as_json(jobmap))) == case["ranks"]
+    assert rows("".join(map_as_json(jobmap, "openmpi"))) == case["ranks"]
     for rank, (host, app, cpus) in enumerate(case["ranks"]):
         seat = jobmap.seat(rank)
         assert (jobmap.host_of(rank), seat.app, seat.cpus) == (host, app, cpus and tuple(cpus))
@@ -61,6 +61,22 @@ def test_the_command_itself_gives_the_same(case, pyrun):
     write_files(case, pyrun.cwd)
     result = pyrun(arguments(case)).expect(125 if "refused" in case else 0)
     assert "refused" in case or rows(result.stdout) == case["ranks"]
+
+
+@pytest.mark.parametrize("case", cases("hydra.jsonl"), ids=lambda case: case["id"])
+def test_ranks_go_where_hydra_and_intel_mpi_put_them(case, tmp_path, monkeypatch):
+    write_files(case, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    invocation = parse(arguments(case)[2:], case["env"])
+    assert invocation.style == "hydra"
+    placement = invocation.spec.placement
+    whole = sorted(cpu for (cpu,) in placement.topology.hwthread)
+
+    def allowed(ranks):
+        return [[host, app, cpus or whole] for host, app, cpus in ranks]
+
+    ours = rows("".join(map_as_json(dry_run_map(placement), "hydra")))
+    assert allowed(ours) == allowed(case["ranks"])
 
 
 @pytest.mark.parametrize("case", cases("slurm-env.jsonl"), ids=lambda case: case["request"])

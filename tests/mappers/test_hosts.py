@@ -43,7 +43,7 @@ def test_every_launchers_form_is_read():
         Host("ash", 4),
         Host("birch", 2, max_slots=8),
         Host("cedar", 5),
-        Host("elm", 2, "kim"),
+        Host("elm", 2, "kim", binding="core"),
         Host("fir", 2, "kim", 2222),
         Host("oak", mentions=2),
         Host("run-worker-0.run.team.svc"),
@@ -72,7 +72,7 @@ def test_every_launchers_form_is_read():
 )
 def test_a_file_as_people_save_it_gives_the_same_hosts(saved, hostfile):
     expected = [Host("ash", 2), Host("birch", 1, max_slots=3)]
-    assert universe_hosts(placement(["-f", hostfile(saved)])) == expected
+    assert universe_hosts(placement(["--hostfile", hostfile(saved)])) == expected
 
 
 @pytest.mark.parametrize(
@@ -155,8 +155,8 @@ def test_a_platform_gives_bare_hosts_their_count(hostfile):
     path = hostfile("a\nb\nc slots=1\n")
     assert hosts(dry_map(f"-f {path} --mca orte_set_default_slots 2")) == "a a b b c"
     with pytest.raises(MappingError):
-        dry_map(f"-f {path} -n 6", {"OMPI_MCA_orte_set_default_slots": "2"})
-    assert hosts(dry_map(f"-f {path} -n 6", {"I_MPI_PERHOST": "2"})) == "a a a b b c"
+        dry_map(f"--hostfile {path} -n 6", {"OMPI_MCA_orte_set_default_slots": "2"})
+    assert hosts(dry_map(f"-f {path} -n 6", {"I_MPI_PERHOST": "2"})) == "a a b b c c"
 
 
 @pytest.mark.parametrize(
@@ -181,6 +181,7 @@ def test_a_binding_from_a_variable_yields_to_the_command_line():
 PIECES = [*"ab12 \t\n:@=[]-,#.%", "slots", "max_slots", "user", "port", "::", "999999999999"]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join) | st.text(max_size=20))
 def test_any_text_gives_hosts_or_our_error(text):

@@ -58,6 +58,15 @@ def test_jobs_never_share_a_gpu():
     assert (jobmap.gpus_taken("a"), jobmap.gpus_taken("b")) == ((1,), (0,))
 
 
+@pytest.mark.parametrize("line", ["-n 2", "-N 2 -n 2", "--nnodes 1"])
+def test_gpus_for_a_node_are_booked_where_enough_are_free(line):
+    nodes = [node("a", used_gpus=(0,)), node("b")]
+    jobmap = map_job(placement(f"--gpus-per-node 2 {line}"), nodes)
+    assert (hosts(jobmap), jobmap.gpus_taken("b")) == ("b b", (0, 1))
+    jobmap = map_job(placement("--gpus-per-node 1 -N 2 -n 2"), nodes)
+    assert [seat.gpus for seat in jobmap.on("a")] == [(1,), (1,)]
+
+
 def test_a_universes_slots_limit_a_job_that_names_its_hosts():
     nodes = [node("a", slots=2), node("b", slots=2)]
     assert hosts(map_job(placement("-H b,a"), nodes)) == "b a"
@@ -97,6 +106,7 @@ offers = st.tuples(
     st.none() | st.integers(0, 4), st.integers(0, 4), st.sets(st.integers(0, 3)).map(tuple)
 )
 FLAGS = ["", "--oversubscribe", "--bind-to core", "--map-by package:PE=2", "--gpus-per-rank 1"]
+FLAGS += ["--gpus-per-node 1"]
 
 
 @settings(max_examples=200)

@@ -59,6 +59,9 @@ def test_binding_to_threads_counts_them_as_cpus():
         ("-H a,b -N 2 --map-by slot", "a a b b"),
         ("-H a:4,b:4,c:4 --nnodes 2 -n 3", "a a b"),
         ("-H a,b,c --nnodes=2:2 --nproc_per_node=2", "a a b b"),
+        ("-H a,b,c --nnodes 1:2 -N 2", "a a b b"),
+        ("-H a,b,c --nnodes 2:8 -N 1", "a b c"),
+        ("-H a,b --nnodes 2 -N 2 -n 3", "a a b"),
         ("-H a:2,b:1 -n 1 app :", "a a b"),
     ],
 )
@@ -95,8 +98,13 @@ def test_unstated_slots_are_a_limit_only_if_asked():
         ("--map-by sockt", ["'sockt' is not known", "package"]),
         ("--oversubscribe --map-by :NOOVERSUBSCRIBE", ["contradict"]),
         ("--map-by :PE=1 --bind-to package", ["PE=1", "--bind-to package"]),
-        ("--cpu-bind=threads", ["--bind-to"]),
-        ("--nnodes 1:4", ["does not grow"]),
+        ("--cpu-bind=rank", ["depth", "list:"]),
+        ("-H a --nnodes 2:4", ["at least 2 nodes", "has 1"]),
+        ("--nnodes 4:2", ["at least 4", "at most 2"]),
+        ("--nnodes 1:", ["MIN:MAX"]),
+        ("-H a,b --nnodes 2 --nproc-per-node 2 -n 2", ["make 4 ranks", "for 2", "Leave out -n"]),
+        ("--gpus-per-node 2", ["asks for 2", "has 0 GPUs"]),
+        ("--gpus-per-node 2 --gpus-per-rank 1", ["Keep --gpus-per-node"]),
         ("--json", ["--dry-run"]),
         ("app :", ["2 programs", "-n"]),
     ],
@@ -175,6 +183,10 @@ def devices(line, env=None):
         ("--gpus-per-rank 3 --bind-to core", ["0,2,3"]),
         ("--gpus-per-rank 2 -H a:4,b:4 -n 3", ["0,1", "2,3", "0,1"]),
         ("--nproc-per-node gpu", ["", "", "", ""]),
+        ("--gpus-per-node 2", ["0,1", "0,1"]),
+        ("--gpus-per-node 2 -H a,b", ["0,1"] * 4),
+        ("--gpus-per-node 3 -N gpu --bind-to core", ["0,1,2"] * 3),
+        ("--gpus-per-node 1 -H a:3", ["0"] * 3),
     ],
 )
 def test_ranks_get_the_nearest_gpus(line, expected):
@@ -186,10 +198,10 @@ def test_a_rank_without_a_near_gpu_takes_none_from_one_that_has():
     assert devices("--gpus-per-rank 1 --bind-to core -n 3", env) == ["3", "0", "1"]
 
 
-@pytest.mark.parametrize("listed", ["3", "3,-1,2", "3,3"])
+@pytest.mark.parametrize("listed", ["3", "3,-1,2", "3,4,2"])
 def test_too_few_gpus_are_refused(listed):
     with pytest.raises(MappingError, match=r"2 ranks .* 1 GPU each.* 1 GPU in all"):
-        devices("--gpus-per-rank 1 -n 2", {"ROCR_VISIBLE_DEVICES": listed})
+        devices("--gpus-per-rank 1 -n 2", {"CUDA_VISIBLE_DEVICES": listed})
 
 
 WORDS = [

@@ -4,8 +4,10 @@ import subprocess
 import pytest
 
 from pyrun.orted.launchers import LaunchRequest
+from pyrun.orted.launchers.slurm import Slurm
 from pyrun.orted.launchers.slurm_gpus import parse_grants
 from pyrun.orted.launchers.ssh import Ssh, quote
+from pyrun.protocol.hostlist import expand
 from pyrun.protocol.placement import Host
 from pyrun.protocol.settings import UniverseSettings
 from support.needs import need
@@ -50,3 +52,16 @@ def test_only_our_own_jobs_gpus_are_read_from_scontrol():
         "n2": "gpu:a100:2",
         "n4": "gpu:1,nic:1",
     }
+
+
+@pytest.mark.parametrize("hosts", ["n[01-16]-ib", "r[1-8]n1", "node[01-16]"])
+def test_srun_gets_a_host_list_that_slurm_can_read(hosts, tmp_path):
+    need(shutil.which("scontrol"), "Slurm is not installed")
+    names = expand(hosts)
+    environ = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": ",".join(names)}
+    request = LaunchRequest(list(map(Host, names)), UniverseSettings(), environ)
+    [command] = Slurm().commands(request, ["daemon"])
+    (tmp_path / "slurm.conf").write_text("ClusterName=none\nSlurmctldHost=localhost\n")
+    show = [shutil.which("scontrol"), "show", "hostnames", command.argv[-2]]
+    env = {"SLURM_CONF": str(tmp_path / "slurm.conf")}
+    assert subprocess.check_output(show, text=True, env=env).split() == names

@@ -4,15 +4,17 @@ import asyncio
 
 import pytest
 
-from pyrun.orted.head.machine import FreeSlots, JobMachine
+from pyrun.orted.head.job.machine import FreeSlots, JobMachine
 from pyrun.orted.head.membership import Membership, NodeState, Offer
-from support import schedules
+from support import schedules, simulated_copies
 from support.simulation import CHUNK, CORES, Plan, simulate
 
 SEEDS, SHARDS = 2000, 8
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize(
+    "shard", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, SHARDS))]
+)
 def test_no_schedule_breaks_a_promise(shard):
     schedules.check(range(shard, SEEDS, SHARDS))
 
@@ -52,6 +54,7 @@ def offer_a_node_before_its_topology_is_in(patch):
     patch.setattr(Membership, "joined", joined)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [
@@ -105,3 +108,17 @@ def test_a_head_whose_own_link_breaks_has_failed():
         return world.head.failure
 
     assert "The head has failed" in simulate(scenario).message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", range(2))
+def test_an_elastic_job_of_copies_survives_every_schedule(shard):
+    for seed in range(shard, 200, 2):
+        simulated_copies.check(seed)
+
+
+def test_those_schedules_notice_a_loss_that_is_counted_as_a_restart(monkeypatch):
+    monkeypatch.setattr("pyrun.orted.head.job.driver._SETTLE", 0)
+    with pytest.raises(AssertionError, match="was counted"):
+        for seed in range(200):
+            simulated_copies.check(seed)

@@ -119,7 +119,7 @@ def test_a_damaged_stream_gives_records_or_our_own_error(damage):
 
 def test_a_record_checks_its_arguments_and_copies_with_changes():
     assert Call(1, Port(2)).replace(rank=3) == Call(1, Port(2), None, 3)
-    for wrong in (lambda: Call(1), lambda: Port(1, 2), lambda: Port(1, other=2)):
+    for wrong in (lambda: Call(1), lambda: Port(1, 2, True, 4), lambda: Port(1, other=2)):
         with pytest.raises(TypeError):
             wrong()
 

@@ -26,5 +26,12 @@ def test_every_record_keeps_its_tag_and_the_order_of_its_fields():
     assert records() == PINNED.read_text().splitlines()
 
 
+def test_every_field_that_a_heads_journal_may_hold_still_has_its_name():
+    now = {tag: fields for tag, *fields in map(str.split, records())}
+    stored = PINNED.parents[1] / "commands/journals/fields-1.txt"
+    for tag, *fields in map(str.split, stored.read_text().splitlines()):
+        assert set(fields) <= set(now[tag]), f"{tag} needs a migration in protocol/stored.py"
+
+
 if __name__ == "__main__":
     PINNED.write_text("\n".join(records()) + "\n")

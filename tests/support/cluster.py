@@ -12,6 +12,13 @@ from .waiting import until
 SCRIPT = Path(__file__).with_name("testcluster")
 _TOOLS = ["ip", "nft", "ssh", "sshd"]
 _SLURM_TOOLS = ["munged", "slurmctld", "slurmd", "srun"]
+_GRID_ENGINE_TOOLS = ["sge_qmaster", "sge_execd", "qrsh"]
+_FLAGS = {
+    False: [],
+    True: ["--slurm"],
+    "pgid": ["--slurm", "--pgid"],
+    "gridengine": ["--gridengine"],  # In Slurm's place.
+}
 _SERVICE = re.compile("sshd|slurm|srun|salloc")
 
 
@@ -19,7 +26,8 @@ def obstacle(slurm=False):
     """Why this machine cannot make a cluster, or None."""
     if os.geteuid() != 0:
         return "the test cluster needs root"
-    for tool in _TOOLS + _SLURM_TOOLS * bool(slurm):
+    schedulers = _GRID_ENGINE_TOOLS if slurm == "gridengine" else _SLURM_TOOLS * bool(slurm)
+    for tool in _TOOLS + schedulers:
         if not shutil.which(tool, path="/usr/sbin:/usr/bin:/sbin:/bin"):
             return f"the test cluster needs {tool}: run `tests/support/testcluster install`"
     return None
@@ -39,8 +47,7 @@ class Cluster:
         self._undo = []
 
     def __enter__(self):
-        flags = {False: [], True: ["--slurm"], "pgid": ["--slurm", "--pgid"]}[self.slurm]
-        self._do("up", str(len(self.nodes)), *flags)
+        self._do("up", str(len(self.nodes)), *_FLAGS[self.slurm])
         return self
 
     def __exit__(self, *_):
@@ -96,6 +103,11 @@ class Cluster:
         """Run a shell script on a host now, and another at the next `restore`."""
         self.run(host, "sh", "-ec", script)
         self._undo.append((host, "sh", "-ec", undo))
+
+    def clear_tmp(self):
+        """Remove what earlier tests have left in each node's TMPDIR, as by crashing the node."""
+        for node in self.nodes:
+            self.run(node, "sh", "-c", "rm -rf /run/tmp/pyrun-*")
 
     def firewall(self, host, rule):
         """Filter, by an nftables rule, the new connections that come to a host, except ssh's."""

@@ -20,7 +20,8 @@ def map_of(nodes, layout=None):
     )
 
 
-def launch_of(job_map, app=None, master_port=29400, preput=None, **spec):
+def launch_of(job_map, app=None, master_port=29400, preput=None, launch=None, **spec):
     apps = [app or App(["program"], "/")]
     job = JobSpec(apps, Placement(), **spec)
-    return Launch(7, 0, "family@7", job, job_map, 12, None, preput or {}, "10.0.0.1", master_port)
+    made = Launch(7, 0, "family@7", job, job_map, 12, None, preput or {}, "10.0.0.1", master_port)
+    return made.replace(**launch or {})

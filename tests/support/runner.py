@@ -38,6 +38,7 @@ class Runner:
     def __init__(self, cwd, tmpdir):
         self.cwd, self.tmpdir = cwd, tmpdir
         self.way = "plain"
+        self.may_stay = lambda pid: False  # Whether a process is meant to outlast its command.
         self.flags = []  # Given to pyrun before a test's own arguments.
         self.prefix = []  # What commands run under, such as salloc.
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN)}
@@ -94,8 +95,11 @@ class Runner:
     def pyorted(self, *args, **options):
         return self.run(BIN / "pyorted", args, **options)
 
-    def survivors(self):
+    def processes(self):
         return processes.with_variable(MARK, self.env[MARK])
+
+    def survivors(self):
+        return [pid for pid in self.processes() if not self.may_stay(pid)]
 
     def until_no_survivors(self, timeout=20):
         until(
@@ -110,11 +114,14 @@ class Runner:
         self.until_no_survivors()
         assert list(self.tmpdir.iterdir()) == []
 
+    def discard_commands(self):
+        for command in self._commands:
+            command.discard()
+
     def close(self):
         """Kill what the test left running on purpose, and fail if anything outlives that."""
         try:
-            for command in self._commands:
-                command.discard()
+            self.discard_commands()
             self.until_no_survivors()
         finally:
             processes.kill(self.survivors())

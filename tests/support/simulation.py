@@ -28,9 +28,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 from pyrun.orted.head.events import ForOwner, JobChanged, NodeChanged
-from pyrun.orted.head.main import head_of
+from pyrun.orted.head.head import head_of
 from pyrun.orted.launchers import LAUNCHERS
-from pyrun.orted.node import services, survey
+from pyrun.orted.node import local_job, services, survey
 from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.tree.bootstrap import Bootstrap
@@ -334,6 +334,9 @@ class World:
         root.bootstrap.open_to_all = True
         self.head.nodes.open([*joined.nodes, _info(ROOT)])
 
+    def stop(self):
+        self.root.abandon_jobs()
+
     def connect(self):
         return SimulatedClient(self)
 
@@ -366,14 +369,15 @@ class World:
     def inject(self, job, method, call):
         """Have that call of a method of the job's driver, in the head, raise."""
         if driver := self.head.drivers.get(job.number):
-            job.touched, real, calls = True, getattr(driver, method), iter(range(1, 1 << 30))
+            part = driver if hasattr(driver, method) else driver._queueing
+            job.touched, real, calls = True, getattr(part, method), iter(range(1, 1 << 30))
 
             def faulty(*args, **named):
                 if next(calls) == call:
                     raise Injected
                 return real(*args, **named)
 
-            setattr(driver, method, faulty)
+            setattr(part, method, faulty)
 
     def is_attached(self, name):
         return name in self.daemons and name in self.head.nodes.up and name not in self.doomed
@@ -386,7 +390,9 @@ class World:
         held += [*self.head.events.jobs, *self.head.drivers, *queue.waiting, *queue.parked]
         held += ["free slots"] * (queue.ledger.free != CORES * len(nodes))
         for daemon in self.root, *self.daemons.values():
-            held += [(daemon.name, job) for job in (*daemon._jobs, *daemon._relays, *daemon._ports)]
+            held += [
+                (daemon.name, job) for job in (*daemon._jobs, *daemon._relays, *daemon._ports.held)
+            ]
         return held + [each for counts in self.held.values() for each in +counts]
 
     def _doom(self, name):
@@ -469,10 +475,10 @@ def _info(name):
     return NodeInfo(name, CORES, CORES, "10.0.0.1", 1, CORES, Machine(name, name))
 
 
-def simulate(scenario, seed=0, nodes="abcd"):
+def simulate(scenario, seed=0, nodes="abcd", make_world=World):
     """Run a scenario in a new world, and return what it returns."""
     loop, errors = VirtualLoop(), []
-    world = World(seed, errors)
+    world = make_world(seed, errors)
 
     def log_error(*_, **__):
         note(sys.exc_info()[1])
@@ -490,7 +496,7 @@ def simulate(scenario, seed=0, nodes="abcd"):
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
-        world.root.abandon_jobs()
+        world.stop()
 
     loop.set_exception_handler(lambda _, context: errors.append(repr(context)))
     launcher = SimpleNamespace(all_at_once=False, commands=lambda *_: [])
@@ -499,7 +505,9 @@ def simulate(scenario, seed=0, nodes="abcd"):
         mock.patch.object(traceback, "print_exc", log_error),
         mock.patch.object(traceback, "print_exception", note),
         mock.patch.object(services, "count_cpus", lambda: (CORES, CORES)),
-        mock.patch.object(survey, "read_topology", lambda: TOPOLOGY),
+        mock.patch.object(services, "cpu_quota", lambda: 0),
+        mock.patch.object(survey, "own_topology", lambda: TOPOLOGY),
+        mock.patch.object(local_job, "own_topology", lambda: TOPOLOGY),
         mock.patch.dict(LAUNCHERS._loaded, simulated=launcher),
     ):
         try:

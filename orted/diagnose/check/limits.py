@@ -1,5 +1,6 @@
 """The limits that a job's ranks would have on this node, and whether they are enough."""
 
+import mmap
 import os
 import resource
 from collections.abc import Iterator
@@ -33,9 +34,24 @@ def inspect_limits(spec: JobSpec, ranks: int) -> Iterator[Finding]:
         cause = f"{ranks} ranks on one node pass the limit of {most} processes."
         remedy = "Raise it (ulimit -u), or put fewer ranks on each node."
         yield Finding("limits", "failed", cause, remedy)
-    if os.path.isdir("/dev/infiniband") and limit(resource.RLIMIT_MEMLOCK) != _UNLIMITED:
-        cause = "Locked memory is limited, and InfiniBand needs much of it."
-        yield Finding("limits", "warning", cause, "Set memlock to unlimited in limits.conf there.")
+    locked, memory = limit(resource.RLIMIT_MEMLOCK), os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    if os.path.isdir("/dev/infiniband") and locked < memory / 2:
+        cause = f"Locked memory is limited to {_size(locked)}, and InfiniBand needs much of it."
+        yield Finding("limits", "warning", cause, _raising_memlock(locked))
+
+
+def _raising_memlock(limit: float) -> str:
+    """Ranks cannot pass their daemon's hard limit, which comes from whatever started it."""
+    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    if hard == resource.RLIM_INFINITY or hard > limit:
+        return "Run `ulimit -l hard` before pyrun, and in the login scripts of other hosts."
+    if "SLURM_STEP_ID" in os.environ:
+        return "Give Slurm PropagateResourceLimitsExcept=MEMLOCK, and slurmd a higher limit."
+    if "SGE_JOB_SPOOL_DIR" in os.environ:
+        return "Grid Engine needs H_MEMORYLOCKED=infinity among its execd_params."
+    if "INVOCATION_ID" in os.environ:
+        return "Set LimitMEMLOCK=infinity in the daemon's unit, and in user@.service."
+    return "Set memlock to unlimited in limits.conf there; for Docker, --ulimit memlock=-1."
 
 
 def _count(limit: float) -> str:

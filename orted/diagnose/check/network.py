@@ -13,7 +13,7 @@ _REMEDY = "Let the hosts reach each other's TCP ports, or choose another network
 
 def open_port(daemon: ObservedNode) -> tuple[str, int]:
     """Nothing is ever accepted or read there: the kernel's handshake is all that peers need."""
-    known = [daemon.link_address, *(child.link.local_address for child in daemon.children.all)]
+    known = daemon.link_addresses
     if not daemon.pretend:
         known += [address for _, address in own_addresses()]
     address = next((each for each in known if each and not is_loopback(each)), "127.0.0.1")

@@ -1,19 +1,23 @@
 """Serves Inspect and Connect: for this node and those below it, within the time given."""
 
 import asyncio
+import os
 import platform
 import sys
-from collections.abc import Awaitable, Collection
+from collections.abc import AsyncIterator, Awaitable, Collection
 
+from pyrun.mappers.slurm_step import in_step
+from pyrun.orted.diagnose.check.containers import inspect_container
 from pyrun.orted.diagnose.check.files import inspect_app
 from pyrun.orted.diagnose.check.limits import inspect_limits
 from pyrun.orted.diagnose.check.network import open_port, try_peers
+from pyrun.orted.diagnose.check.scratch import inspect_scratch, unseen
+from pyrun.orted.diagnose.check.site import inspect_site
 from pyrun.orted.diagnose.inquiry import OWN_SHARE, ask_children
-from pyrun.orted.diagnose.observed import (
-    ObservedNode,
-)
+from pyrun.orted.diagnose.observed import ObservedNode
 from pyrun.orted.inside import cleanup
 from pyrun.orted.system import ship
+from pyrun.orted.system.host_variables import on_another_host
 from pyrun.orted.system.threads import in_thread
 from pyrun.orted.tree.exchange import Incoming
 from pyrun.protocol.check import Connect, Finding, Findings, Inspect, merge_findings
@@ -66,14 +70,16 @@ class CheckService:
         name, spec = self._daemon.name, request.spec
         versions = f"Python {platform.python_version()} and pyrun {RELEASE}"
         findings = [Finding("python", "ok", f"{versions} at {sys.executable}", digest=versions)]
+        ranks = request.map.count_on(name) if request.map else 0
         try:
             async with asyncio.timeout(timeout):
-                await _inspect_apps(spec, _apps_on(name, request), findings)
+                findings += await in_thread(inspect_site, spec, ranks)
+                await _inspect_apps(spec, _apps_on(name, request), ranks, findings)
         except TimeoutError:
             findings.append(_SLOW)
         except PyrunError as error:
             findings.append(Finding("program", "failed", error.message, error.remedy))
-        findings += inspect_limits(spec, request.map.count_on(name) if request.map else 0)
+        findings += inspect_limits(spec, ranks)
         return Findings(findings, {} if alone else {name: open_port(self._daemon)})
 
 
@@ -89,18 +95,31 @@ def _apps_on(host: str, request: Inspect) -> list[App]:
     ]
 
 
-async def _inspect_apps(spec: JobSpec, apps: list[App], findings: list[Finding]) -> None:
+async def _inspect_apps(
+    spec: JobSpec, apps: list[App], ranks: int, findings: list[Finding]
+) -> None:
     """Adds to `findings`, so that what was found in time is kept."""
-    folder = ""
-    if spec.ship:
+    folder, inherited = "", spec.env
+    callers_host = spec.host == os.uname().nodename
+    if not callers_host:
+        inherited = on_another_host(spec.env, os.environ, in_step(os.environ))
+    if spec.shipping:
+        findings += await in_thread(inspect_scratch, spec)
         folder, _ = await in_thread(
             ship.unpack, spec.ship, undo=lambda late: cleanup.remove(late[0])
         )
     try:
         for app in apps:
-            env = {k: v for k, v in spec.env.items() if app.inherit is None or k in app.inherit}
-            started = await in_thread(ship.use_copies, app, spec.ship, folder) if folder else app
-            async for found in inspect_app(started, spec.preload, env | app.env):
+            env = {k: v for k, v in inherited.items() if app.inherit is None or k in app.inherit}
+            if skipped := unseen(app, spec):
+                findings.append(skipped)
+                continue
+            started = app
+            if folder:
+                started = await in_thread(
+                    ship.use_copies, app, spec.ship, folder, spec.shipping, env, callers_host
+                )
+            async for found in _inspect_one(started, spec, env | started.env, ranks):
                 if folder:  # Its name differs from host to host.
                     text, subject = (
                         t.replace(folder, "(shipped)") for t in (found.text, found.subject)
@@ -111,6 +130,15 @@ async def _inspect_apps(spec: JobSpec, apps: list[App], findings: list[Finding])
         if folder:
             async with asyncio.timeout(_TO_CLEAR):
                 await in_thread(cleanup.remove, folder)
+
+
+async def _inspect_one(
+    app: App, spec: JobSpec, env: dict[str, str], ranks: int
+) -> AsyncIterator[Finding]:
+    async for found in inspect_app(app, spec.named_preloads, env):
+        yield found
+    for found in await inspect_container(app, env, ranks, spec.shipping):
+        yield found
 
 
 def install(daemon: ObservedNode) -> None:

@@ -18,6 +18,7 @@ _DEEPEST = 100
 _INSIDE = os.path.dirname(orders.__file__) + "/"
 _API = os.path.dirname(pyrun.__file__) + "/"
 _IN_PYRUN = Frame("(in pyrun)")
+_IN_PDB = Frame("(stopped in pdb)")
 _SYSTEM_LIBRARIES = ("/usr/lib", "/lib")  # Their sources are of no help, and seldom at hand.
 _MPI_CALL = re.compile(r"P?(MPI_[A-Z][a-z][a-z_]*)")
 
@@ -32,7 +33,9 @@ _EU_FRAME = re.compile(
     r"(?:\n {4}(?P<file>.+?):(?P<line>\d+)(?::\d+)?$)?",
     re.MULTILINE,
 )
-_GDB_FRAME = re.compile(
+# With these, gdb prints its frames as below.
+GDB_SETTINGS = "auto-load off", "debug-file-directory /dev/null", "print frame-arguments presence"
+GDB_FRAME = re.compile(
     r"^#\d+ +(?:0x[0-9a-f]+ in )?(?P<function>.+?) \((?:\.\.\.)?\)"
     r"(?: at (?P<file>.+):(?P<line>\d+)| from (?P<library>.+))?$",
     re.MULTILINE,
@@ -77,7 +80,7 @@ def from_eu_stack(output: str) -> Threads:
 
 
 def from_gdb(output: str) -> Threads:
-    return _native(list(_GDB_FRAME.finditer(output)))
+    return _native(list(GDB_FRAME.finditer(output)))
 
 
 def _unescape(text: bytes) -> str:
@@ -102,6 +105,10 @@ def _users_part(innermost_first: list[Frame]) -> list[Frame]:
             frame.file.endswith("/threading.py")
             and frame.function.endswith(("_bootstrap", "_bootstrap_inner", "run"))
         )
+        if frame.file == f"{_INSIDE}prompts.py":
+            while frames and frames[-1].file.endswith(("/bdb.py", "/pdb.py")):
+                frames.pop()
+            return [*frames, _IN_PDB]
         if frame.file.startswith(_INSIDE) or (starts and not frames):
             continue
         if frames and frames[-1].file.startswith("<frozen importlib."):

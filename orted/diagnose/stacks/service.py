@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from itertools import islice
 from weakref import WeakValueDictionary
 
 from pyrun.orted.diagnose.inquiry import OWN_SHARE, ask_children
@@ -11,6 +10,7 @@ from pyrun.orted.diagnose.observed import (
     ObservedNode,
     ObservedRank,
 )
+from pyrun.orted.diagnose.source_lines import source_line
 from pyrun.orted.diagnose.stacks.processes import Process, worker_of
 from pyrun.orted.diagnose.stacks.tools import Backtrace, StackTools
 from pyrun.orted.inside.descendants import children_by_parent
@@ -23,7 +23,6 @@ from pyrun.protocol.stacks import Frame, StackGroup, Stacks, TakeStacks, Wait, m
 _LATE = Backtrace(note="There was no time left to take a stack.")
 _IMPORTING = "Not started yet: this is the process that imports the modules of --preload."
 _SOURCE_TIME = 0.5
-_LONGEST_SOURCE = 200
 
 
 class StackService:
@@ -126,7 +125,7 @@ def _with_sources(stacks: Stacks) -> Stacks:
     def with_source(frame: Frame, pid: int) -> Frame:
         if frame not in known:
             path = os.path.join(f"/proc/{pid}/cwd", frame.file)
-            known[frame] = frame.replace(source=_line_of(path, frame.line))
+            known[frame] = frame.replace(source=source_line(path, frame.line))
         return known[frame]
 
     groups = [
@@ -134,16 +133,6 @@ def _with_sources(stacks: Stacks) -> Stacks:
         for group in stacks.groups
     ]
     return stacks.replace(groups=groups)
-
-
-def _line_of(path: str, number: int) -> str:
-    if number < 1 or not os.path.isfile(path):
-        return ""
-    try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            return next(islice(file, number - 1, None), "").strip()[:_LONGEST_SOURCE]
-    except OSError:
-        return ""
 
 
 def install(daemon: ObservedNode) -> None:

@@ -12,10 +12,12 @@ from pyrun.orted.diagnose.observed import (
     RankStream,
 )
 from pyrun.orted.diagnose.stacks import parsing
+from pyrun.orted.diagnose.stacks.parsing import GDB_SETTINGS
 from pyrun.orted.diagnose.stacks.processes import IN_THE_KERNEL, STOPPED, Process, status_of
 from pyrun.orted.inside.descendants import send_signal
 from pyrun.orted.inside.rank_hook import STACK_SIGNAL
 from pyrun.orted.system.programs import find
+from pyrun.orted.system.untraced import untraced
 from pyrun.protocol.stacks import Tool
 
 _TOOL_TIME = 5.0  # Seconds, which leaves some for the next tool. The last gets all that is left.
@@ -23,11 +25,16 @@ _POLL = 0.05
 _LONGEST_DUMP = 1 << 20
 _CROWD = 16  # Ranks for each core, from which py-spy would take too long to come first.
 # Unpacking the system's separate debug files would make eu-stack ten times slower, and gdb three.
-_GDB = ["auto-load off", "debug-file-directory /dev/null", "print frame-arguments presence"]
 _OPTIONS: dict[Tool, list[str]] = {
     "py-spy": ["dump", "--json"],
     "eu-stack": ["-1", "--module", "--source", "--debuginfo-path=/dev/null"],
-    "gdb": ["-nx", "-batch", *(f"-iex=set {each}" for each in _GDB), "-ex", "backtrace 100"],
+    "gdb": [
+        "-nx",
+        "-batch",
+        *(f"-iex=set {each}" for each in GDB_SETTINGS),
+        "-ex",
+        "backtrace 100",
+    ],
 }
 _PY_SPY = "For Python's frames, install py-spy there: pip install 'pyrun-orte[stacks]'."
 _NATIVE = "For a stack, install eu-stack (of elfutils) or gdb there."
@@ -66,7 +73,7 @@ class StackTools:
             trouble = ""
             if path := self._paths.get(tool):
                 limit = None if tool == tools[-1] else _TOOL_TIME
-                async with self._turns:
+                async with self._turns, untraced(process.pid):
                     threads, trouble = await _attach(tool, path, process, limit)
             else:
                 threads = await self._dump(process, stderr) if stderr else []
@@ -139,7 +146,8 @@ def _has_signal(pid: int, *masks: str) -> bool:
 def _writes_to(pid: int, stream: RankStream) -> bool:
     """A rank may have sent its stderr to a file, where a dump does not belong."""
     try:
-        return os.readlink(f"/proc/{pid}/fd/2") == os.readlink(f"/proc/self/fd/{stream.descriptor}")
+        ours = stream.terminal or os.readlink(f"/proc/self/fd/{stream.descriptor}")
+        return os.readlink(f"/proc/{pid}/fd/2") == ours
     except PermissionError:  # It has made itself undumpable, which also keeps the other tools out.
         return True
     except OSError:

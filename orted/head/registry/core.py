@@ -87,7 +87,7 @@ class Registry:
         if self.size + trigger.size > self._max_size:
             raise full(self._max_size)
         self._triggers.add(trigger)
-        self._judge(trigger)
+        self._evaluate(trigger)
 
     def cancel_trigger(self, segment: str, name: str) -> None:
         trigger = self._triggers.by_name.get((segment, name))
@@ -164,10 +164,10 @@ class Registry:
         if changes := self._store.commit():
             self._subscriptions.tell_of(changes, author)
             for trigger in self._triggers.touched_by(changes):
-                self._judge(trigger)
+                self._evaluate(trigger)
 
-    def _judge(self, trigger: Trigger) -> None:
-        if trigger.judge(self._store):
+    def _evaluate(self, trigger: Trigger) -> None:
+        if trigger.evaluate(self._store):
             for subscription in self._subscriptions.of_trigger(trigger.segment, trigger.name):
                 self._tell_of_firing(subscription, trigger)
 

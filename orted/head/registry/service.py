@@ -109,7 +109,7 @@ class RegistryService:
             self._registry.job_began(job.id)
         state = {
             "id": job.id,
-            "name": job.title[:_TITLE_LENGTH],
+            "name": job.spec.title[:_TITLE_LENGTH],
             "state": job.state,
             "size": job.map.size if job.map else None,
             "nodes": job.map.names if job.map else None,

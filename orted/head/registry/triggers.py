@@ -1,4 +1,4 @@
-"""Triggers: named conditions on counters, judged after each whole request.
+"""Triggers: named conditions on counters, evaluated after each whole request.
 
 A trigger fires when its condition becomes true, or is true when it is added. One that fires only
 once stays until it is cancelled, so that a watcher who comes late is still told.
@@ -48,7 +48,7 @@ class Trigger:
             counts.append(count_in(entry.cells[key][0]) if entry and key in entry.cells else None)
         return counts
 
-    def judge(self, store: Store) -> bool:
+    def evaluate(self, store: Store) -> bool:
         """Whether it fires now. Once it has, a trigger that fires once holds for ever."""
         if self.fired and self.request.once:
             return False

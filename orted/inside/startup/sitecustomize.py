@@ -22,7 +22,8 @@ if sys.hexversion >= 0x03080000:
     _loader = sys.modules["_frozen_importlib_external"].SourceFileLoader("rank_hook", _path)
     _hook = {"__name__": "rank_hook", "__file__": _path}
     exec(_loader.get_code("rank_hook"), _hook)
-    _hook["install"]()  # type: ignore[operator]
+    _behind = "PYRUN_BEHIND_SCRIPT" in os.environ
+    _hook["install_behind_script" if _behind else "install"]()  # type: ignore[operator]
 
 # The user's own takes our place. If there is none, `site` gets the error that it expects.
 __import__("sitecustomize")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import os
+import stat
 
 from ..descriptors import close_all_but
 from ..spawn import Forked, Spawner
+from .libraries import libc
 from .program import RankProgram
 
 TYPE_CHECKING = False
@@ -14,11 +16,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 _ALL_SIGNALS = _signal.valid_signals()
+_F_GETFL = 3
 
 
 class ForkingSpawner(Spawner):
-    """Its further settings are "programs", one for each app; "printed", what the imports wrote to
-    stdout and stderr; and "warnings", for the first rank's stderr.
+    """Its further settings are "programs", one for each app, and "printed", what the imports wrote
+    to stdout and stderr.
 
     `inherited` are the descriptors that the imports opened, and which stream each is a copy of.
     """
@@ -29,7 +32,6 @@ class ForkingSpawner(Spawner):
         self._programs = {app: RankProgram(*each) for app, each in settings["programs"].items()}
         self._forkable = {app: program.read() for app, program in self._programs.items()}
         self._printed = settings["printed"]
-        self._warnings = settings["warnings"]
         self._inherited = inherited
 
     def start(self, environment: dict[bytes, bytes], descriptors: list[tuple[int, int]]) -> int:
@@ -45,10 +47,13 @@ class ForkingSpawner(Spawner):
                 _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
         _set_group(pid)
         if pid:
-            self._warnings = b""
             return pid
         self._arrange(descriptors)
-        raise Forked(self._programs[self._app], environment)
+        program = self._programs[self._app]
+        if at := self._local_rank_at.get(self._app):
+            for words in program.argv, program.command:
+                words[at] += environment[b"PYRUN_LOCAL_RANK"].decode()
+        raise Forked(program, environment)
 
     def _arrange(self, descriptors: list[tuple[int, int]]) -> None:
         for descriptor, number in descriptors:
@@ -56,10 +61,27 @@ class ForkingSpawner(Spawner):
         for number, stream in self._inherited.items():
             if stream is not None:
                 os.dup2(stream, number, os.get_inheritable(number))
+            else:
+                _reopen(number)
         close_all_but(*self._inherited, *(number for _, number in descriptors))
-        for number, text in enumerate((self._printed[0], self._warnings + self._printed[1]), 1):
+        for number, text in enumerate(self._printed, 1):
             while text:
                 text = text[os.write(number, text) :]
+
+
+def _reopen(descriptor: int) -> None:
+    """Give this rank a position of its own in a file that an import opened."""
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        return
+    try:
+        position = os.lseek(descriptor, 0, os.SEEK_CUR)
+        flags = libc.fcntl(descriptor, _F_GETFL) & ~os.O_NOFOLLOW
+        own = os.open(f"/proc/self/fd/{descriptor}", flags)
+    except OSError:
+        return  # Its mode has changed since.
+    os.lseek(own, position, os.SEEK_SET)
+    os.dup2(own, descriptor, os.get_inheritable(descriptor))
+    os.close(own)
 
 
 def _set_group(pid: int) -> None:

@@ -6,6 +6,9 @@ import os
 import sys
 import time
 
+from .libraries import any_holds, module_namespaces
+from .variables import is_the_launchers
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .importing import Imports
@@ -13,13 +16,7 @@ if TYPE_CHECKING:
 
 # Read by the interpreter, the loader or the C library, under names that their files do not spell.
 _ALWAYS = (b"PYTHON", b"LD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"OMP_", b"GOMP_", b"KMP_")
-# These change from job to job, and count only if a module asked for them by name.
-_PASSING = (
-    *(b"PYRUN_", b"PMI", b"OMPI_COMM_", b"OMPI_UNIVERSE_", b"MASTER_", b"TORCHELASTIC_"),
-    *(b"OMPI_MCA_mpi_yield", b"I_MPI_THREAD_YIELD", b"MPI_LOCAL", b"GROUP_WORLD_", b"ROLE_WORLD_"),
-)
-_PASSING_NAMES = (b"WORLD_SIZE", b"LOCAL_WORLD_SIZE", b"NODE_RANK", b"_", b"OLDPWD", b"SHLVL")
-_CHUNK = 1 << 22
+_OF_THE_SHELL = (b"_", b"OLDPWD", b"SHLVL")  # They count only if a module asked for them by name.
 
 
 class Freshness:
@@ -38,9 +35,11 @@ class Freshness:
         self._environment = environment
         self._libraries = libraries
         self._in_libraries: dict[bytes, bool] = {}
-        self._names = {name.partition(".")[0] for name in sys.modules} - {"__main__"}
+        self._names = {name.partition(".")[0] for name in (*sys.modules, *imports.watch.sought)}
+        self._names.discard("__main__")
         self._candidates = self._find_candidates(program)
         paths = [sys.executable, f"{sys.prefix}/pyvenv.cfg", *libraries, *_module_files()]
+        paths += [*imports.files_left, *imports.watch.outside.paths]
         paths += [path for path in self._candidates if path.endswith(".pth")]
         self._files = {path: _stamp(path) for path in paths}
         # Of a file that changed meanwhile, we cannot know which version was read.
@@ -64,15 +63,14 @@ class Freshness:
     def _matters(self, name: bytes) -> bool:
         if name == b"OMP_NUM_THREADS":
             return False  # The daemon keeps a warm process for each value.
-        if name.startswith(_ALWAYS) or os.fsdecode(name) in self._imports.readers:
+        if name.startswith(_ALWAYS) or os.fsdecode(name) in self._imports.watch.used:
             return True
-        if name.startswith(_PASSING) or name in _PASSING_NAMES:
+        if is_the_launchers(os.fsdecode(name)) or name in _OF_THE_SHELL:
             return False
-        if self._imports.read_all_variables or name == b"PATH":
+        if self._imports.watch.read_all_variables or name == b"PATH":
             return True
-        # We cannot see compiled code call getenv, but it must hold the name that it asks for.
         if name not in self._in_libraries:
-            self._in_libraries[name] = any(_holds(path, name + b"\0") for path in self._libraries)
+            self._in_libraries[name] = any_holds(self._libraries, name)
         return self._in_libraries[name]
 
     def _find_candidates(self, program: RankProgram) -> list[str]:
@@ -93,24 +91,20 @@ class Freshness:
 
 
 def _module_files() -> list[str]:
-    # Not getattr: a lazy module would import more.
-    modules = (each for each in list(sys.modules.values()) if issubclass(type(each), type(sys)))
-    files = (object.__getattribute__(each, "__dict__").get("__file__") for each in modules)
+    files = (names.get("__file__") for names in module_namespaces())
     return [file for file in files if isinstance(file, str)]
 
 
 def _stamp(path: str) -> tuple[int, ...] | None:
+    """By opening the file: NFS answers `stat` from its cache, but asks the server at `open`."""
     try:
-        status = os.stat(path)
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except (OSError, ValueError):
         return None
-    return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
-
-
-def _holds(path: str, text: bytes) -> bool:
     try:
-        with open(path, "rb", buffering=0) as file:
-            offsets = range(0, os.fstat(file.fileno()).st_size, _CHUNK)
-            return any(text in os.pread(file.fileno(), _CHUNK + len(text), at) for at in offsets)
+        status = os.fstat(descriptor)
     except OSError:
-        return True
+        return None
+    finally:
+        os.close(descriptor)
+    return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino

@@ -1,27 +1,21 @@
-"""Finding what an import has set up that does not survive a fork."""
+"""Finding what an import has set up that forked ranks cannot share."""
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import os
+import stat
 import sys
 
 from . import libraries
-from .messages import PreloadError
+from .sources import STANDARD, origin_of
 
-_RANK_VARIABLES = (
-    *("PYRUN_RANK", "PYRUN_LOCAL_RANK", "PYRUN_APPNUM", "RANK", "LOCAL_RANK", "PMI_RANK"),
-    *("PMIX_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
-)
+STARTS_MPI = "initializes MPI"
+KEEPS_TEMPORARY = "keeps a temporary file or folder"
 _PLACING_THREADS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
-
-
-def mpi_refusal(module: str) -> PreloadError:
-    return PreloadError(
-        f"Cannot preload {module}: importing it initializes MPI, which each rank must do itself.",
-        "Leave it out of --preload, and name the modules that it imports instead. "
-        "mpi4py can be preloaded, but not mpi4py.MPI.",
-    )
+_getenv = libraries.libc["getenv"]  # Not os.environ, where we would count as a reader.
+_getenv.restype = ctypes.c_char_p
 
 
 def mpi4py_will_initialize() -> bool:
@@ -31,52 +25,60 @@ def mpi4py_will_initialize() -> bool:
     return getattr(getattr(sys.modules["mpi4py"], "rc", None), "initialize", True) not in (0, "no")
 
 
-def check(module: str) -> None:
-    """Refuse if this module, which has just been imported, has started MPI or a GPU's driver."""
-    paths, value = libraries.loaded(), ctypes.c_int()
+def started(paths: list[str]) -> str:
+    """In words, that MPI or a GPU's driver has been started; or nothing."""
+    value = ctypes.c_int()
     for initialized in libraries.functions(paths, "libmpi", "MPI_Initialized"):
         if initialized(ctypes.byref(value)) == 0 and value.value:
-            raise mpi_refusal(module)
+            return STARTS_MPI
     # Before cuInit this fails, and does not start the driver.
     counts = libraries.functions(paths, "libcuda.so", "cuDeviceGetCount")
-    cuda = any(count(ctypes.byref(value)) == 0 for count in counts)
-    if cuda or _has_open("/dev/kfd"):
-        raise PreloadError(
-            f"Cannot preload {module}: importing it initializes {'CUDA' if cuda else 'ROCm'}, "
-            "which a forked process cannot use.",
-            "Leave it out of --preload, or move its first use of the GPU into a function. "
-            "Even torch.cuda.is_available() is such a use.",
-        )
+    if any(count(ctypes.byref(value)) == 0 for count in counts):
+        return "initializes CUDA"
+    return "initializes ROCm" if _has_open("/dev/kfd") else ""
 
 
-def threads_are_placed(paths: list[str], masks: list[object]) -> bool:
-    """Whether OpenMP has chosen CPUs for its threads, which then cannot suit several masks."""
-    names = [name for name in _PLACING_THREADS if os.environ.get(name, "false").lower() != "false"]
-    placed = bool(names) and any("libgomp" in os.path.basename(path) for path in paths)
-    if placed and len(masks) > 1:
-        raise PreloadError(
-            f"With {names[0]} set, OpenMP chooses its CPUs as it is imported, so --preload would "
-            "put the threads of all ranks on the same ones.",
-            f"Unset {names[0]} (threads still keep to their rank's CPUs), or do without --preload.",
-        )
-    return placed
+def placing_threads(paths: list[str]) -> str:
+    """The variable by which OpenMP has chosen CPUs for its threads as it loaded; or nothing."""
+    if not any("libgomp" in os.path.basename(path) for path in paths):
+        return ""
+    values = ((name, _getenv(name.encode()) or b"false") for name in _PLACING_THREADS)
+    return next((name for name, value in values if value.lower() != b"false"), "")
 
 
-def warnings(readers: dict[str, str]) -> list[str]:
-    """`readers` has the module that read each variable."""
-    found = [
-        f"{readers[name]} read {name} as it was preloaded, when there were no ranks yet. "
-        "Read it in a function, or leave the module out of --preload."
-        for name in _RANK_VARIABLES
-        if name in readers
-    ]
-    if threading := sys.modules.get("threading"):
-        found += [
-            f"A preloaded module started the thread {thread.name}, which ranks will not have."
-            for thread in threading.enumerate()
-            if thread is not threading.main_thread()
-        ]
-    return found
+def place() -> tuple[str, int]:
+    """The directory and the umask."""
+    os.umask(umask := os.umask(0o077))
+    return os.readlink("/proc/self/cwd"), umask
+
+
+def descriptors() -> set[int]:
+    listed = map(int, os.listdir("/proc/self/fd"))  # With that of the listing itself.
+    return {number for number in listed if libraries.libc.fcntl(number, 1) >= 0}  # F_GETFD
+
+
+def unshareable(descriptor: int) -> str:
+    """In words, what ranks would get in each other's way with; or nothing."""
+    status = os.fstat(descriptor)
+    if any(os.path.samestat(status, os.fstat(stream)) for stream in descriptors() & {0, 1, 2}):
+        return ""
+    if stat.S_ISREG(status.st_mode):
+        if not status.st_nlink:
+            return KEEPS_TEMPORARY
+        writable = libraries.libc.fcntl(descriptor, 3) & (os.O_WRONLY | os.O_RDWR)  # F_GETFL
+        return "keeps a file open for writing" if writable else ""
+    if stat.S_ISCHR(status.st_mode) or stat.S_ISDIR(status.st_mode):
+        return ""
+    return "keeps a socket, a pipe or the like open"
+
+
+def is_instrumented() -> bool:
+    """Whether code that we could not watch has run in this interpreter, and may want each rank."""
+    hooks = filter(None, map(sys.modules.get, ("sitecustomize", "usercustomize")))
+    if any(origin_of(getattr(each, "__file__", None)) != STANDARD for each in hooks):
+        return True
+    traced = sys.gettrace() or sys.getprofile() or "coverage" in sys.modules
+    return bool(traced or _thread._count() or os.environ.get("LD_PRELOAD"))
 
 
 def _has_open(device: str) -> bool:

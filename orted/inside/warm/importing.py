@@ -1,4 +1,4 @@
-"""Importing the user's modules, and noting what they look at on the way."""
+"""Importing all that may be shared of the user's modules."""
 
 from __future__ import annotations
 
@@ -6,110 +6,111 @@ import _weakref
 import os
 import sys
 
-from . import hazards
 from .messages import PreloadError
-from .seeds import Seeds
+from .outline import IMPORT, SEARCH, SET
+from .sources import Walk, lineage
+from .watching import LeftToRanks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
     from typing import Any
 
     from .program import RankProgram
+    from .sources import Sources
+    from .survey import Target
+    from .watching import Watch
 
 _OURS = os.path.dirname(__file__)
 
 
 class Imports:
-    """Made by importing `modules` as `program` would."""
+    """Made by importing `targets` as `program` would. The failure of one in `required` is an error.
 
-    def __init__(self, modules: list[str], program: RankProgram) -> None:
-        self.seeds = Seeds()
-        self.readers: dict[str, str] = {}  # The module that first used each variable.
-        self.read_all_variables = False
+    If that spoils the watch, `shared` are the targets for the next process to import.
+    """
+
+    def __init__(
+        self,
+        targets: list[Target],
+        required: list[str],
+        program: RankProgram,
+        sources: Sources,
+        watch: Watch,
+    ) -> None:
+        self.watch = watch
+        self.shared: list[Target] = []
         self.read_arguments = False
-        self._module = ""
+        self._required, self._directory = required, program.directory
+        self._walk = Walk(sources, lambda module: bool(watch.cause(module)))
+        self._set_by_left: set[str] = set()
+        self._search_changed = False  # By a module that is left to the ranks.
+        self._tried: set[tuple[str, str]] = set()
         sys.argv = self._watched_list(program.argv)
         self.kept_argv = _weakref.ref(sys.argv)  # Alive if a module has kept that list.
         sys.path[:0] = program.import_path
-        for name in filter(sys.modules.__contains__, Seeds.MODULES):
-            self.seeds.watch(name)
-        plain = type(os.environ)
-        os.environ.__class__ = os.environb.__class__ = self._watched_environ(plain)
-        sys.meta_path.insert(0, self)
-        for self._module in modules:
-            self._import()
-            hazards.check(self._module)
-        sys.meta_path.remove(self)
-        os.environ.__class__ = os.environb.__class__ = plain  # type: ignore[assignment]
-        self.seeds.stop_watching()
+        main = vars(sys.modules["__main__"])
+        boot, main["__file__"] = main["__file__"], program.script or main["__file__"]
+        watch.start()
+        for module, name, variables in targets:
+            # What a shared module sets has been set here too.
+            unsettled = {variable for variable, setter in variables if not _has_run(setter)}
+            self._share(module, name, unsettled)
+        watch.stop()
+        main["__file__"] = boot
         sys.argv = []
         ours = [entry for entry in program.import_path if entry in sys.path]
         # How many entries the imports have put first on the path.
         self.ahead_of_program = min(map(sys.path.index, ours), default=0)
         for entry in ours:
             sys.path.remove(entry)
+        self.files_left = [found.path for found in map(sources.find, watch.left) if found]
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        """As the first finder we hear of every import, and leave it to the others."""
-        if name == "mpi4py.MPI" and hazards.mpi4py_will_initialize():
-            raise hazards.mpi_refusal(self._module)
-        if name not in Seeds.MODULES:
-            return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
-        loader: Any = spec and spec.loader
-        if getattr(loader, "name", None) == name:  # It serves this module alone.
+    def _share(self, module: str, name: str, unsettled: set[str]) -> None:
+        steps = [(each, "") for each in lineage(module)]
+        for step in [*steps, (module, name)] if name else steps:
+            if step not in self._tried and not self._search_changed:
+                self._tried.add(step)
+                self._try(*step, unsettled, module if module in self._required else "")
 
-            def exec_module(module: object) -> None:
-                del loader.exec_module
-                loader.exec_module(module)
-                self.seeds.watch(name)
-
-            loader.exec_module = exec_module
-        return spec
-
-    def _import(self) -> None:
-        module = self._module
+    def _try(self, module: str, name: str, unsettled: set[str], required: str) -> None:
+        watch = self.watch
+        self._set_by_left.update(key for key, by in watch.writers.items() if watch.cause(by))
+        watch.unsettled = unsettled | self._set_by_left
+        target = module, name, frozenset((each, "__main__") for each in watch.unsettled)
+        known, loads = len(watch.left), watch.loads
         try:
-            __import__(module)
-        except PreloadError:
-            raise
+            if not (watch.cause(module) or watch.exhausted):
+                __import__(module, fromlist=[name] if name else [])
+        except LeftToRanks:
+            self._recover()
         except BaseException as error:
-            missing = error.name if isinstance(error, ModuleNotFoundError) else None
-            if f"{module}.".startswith(f"{missing}."):
-                raise PreloadError(
-                    f"Cannot preload {module}: {sys.executable} has no module {missing}.",
-                    "Check the name, or install it for that interpreter.",
-                ) from None
-            remedy = "Mend that, or leave it out of --preload."
-            raise PreloadError(f"Cannot preload {module}: {_describe(error)}", remedy) from None
+            self._recover()
+            if len(watch.left) == known:
+                if required and not (watch.spoiled and watch.loads > loads):
+                    raise _refusal(required, error) from None
+                watch.spoiled |= watch.loads > loads
+                return  # The program will meet the same error, in its own place.
+        left = list(watch.left)[known:]
+        if watch.cause(module):
+            left.insert(0, module)
+        if not left:
+            self.shared.append(target)
+        for each in left:
+            self._share_needs_of(each, unsettled)
 
-    def _watched_environ(self, plain: Any) -> Any:
-        imports, listed = self, set()
+    def _recover(self) -> None:
+        os.chdir(self._directory)
+        self.watch.recover()
 
-        class Environ(plain):  # type: ignore[misc]
-            def __iter__(self) -> Iterator[Any]:
-                imports.read_all_variables = True
-                listed.update(super().__iter__())
-                return super().__iter__()  # type: ignore[no-any-return]
-
-            def __getitem__(self, name: Any) -> Any:
-                if name in listed:  # It is only being copied with the rest.
-                    listed.remove(name)
-                else:
-                    imports._note(name)
-                return super().__getitem__(name)
-
-            def __setitem__(self, name: Any, value: Any) -> None:
-                imports._note(name)
-                super().__setitem__(name, value)
-
-        return Environ
-
-    def _note(self, name: object) -> None:
-        if isinstance(name, (str, bytes)):
-            self.readers.setdefault(os.fsdecode(name), self._module)
+    def _share_needs_of(self, module: str, unsettled: set[str]) -> None:
+        for (kind, subject, name), _ in self._walk.module(module):
+            if kind == IMPORT:
+                self._share(subject, name, unsettled)
+            elif kind == SET:
+                self._set_by_left.add(subject)
+            elif kind == SEARCH:
+                self._search_changed = True
 
     def _watched_list(self, argv: list[str]) -> Any:
         def watched(method: Callable[..., object]) -> Callable[..., object]:
@@ -123,6 +124,21 @@ class Imports:
         methods = {name: watched(getattr(list, name)) for name in names}
         methods["__reduce_ex__"] = lambda items, _: (list, (items[:],))
         return type("list", (list,), methods)(argv)
+
+
+def _has_run(module: str) -> bool:
+    return module != "__main__" and module in sys.modules
+
+
+def _refusal(module: str, error: BaseException) -> PreloadError:
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    if f"{module}.".startswith(f"{missing}."):
+        return PreloadError(
+            f"Cannot preload {module}: {sys.executable} has no module {missing}.",
+            "Check the name, or install it for that interpreter.",
+        )
+    remedy = "Fix that, or leave it out of --preload."
+    return PreloadError(f"Cannot preload {module}: {_describe(error)}", remedy)
 
 
 def _describe(error: BaseException) -> str:

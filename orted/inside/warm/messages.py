@@ -2,12 +2,15 @@
 
 To the warm process:
     ("become", settings, cpus)              for becoming.py; a Spawner's settings, with one app
-    ("import", modules, program, the environment it was started with, the CPUs to return to)
+    ("import", request)                     a dict: see `process.WarmProcess`
     ("fork", [(program, environment)], the ranks' distinct CPU masks)      with a socket attached
 To the daemon:
     ("unstartable", what, errno)
     ("refused", cause, remedy)
-    ("imported", warnings)
+    ("spoiled", left)                       no answer, but news for the case that it dies
+    ("again", targets, left)                it is spoiled: give these to another, in the request
+    ("nothing",)                            unasked, and there is nothing that it may import
+    ("imported", a line on what is left to the ranks, the signals that the imports handle)
     ("stale", what differs)                 it is not what a fresh rank would have imported
     ("forked", pid)                         of a shepherd at that socket, a child of the daemon's
 """

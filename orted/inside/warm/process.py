@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
+import faulthandler
 import os
 import sys
 import time
 
+from .. import cleanup
 from ..descendants import kill_descendants
 from ..descriptors import close_all_but
 from ..orders import PMI_FD
@@ -21,12 +23,17 @@ from .messages import PreloadError, receive, tell
 from .program import RankProgram
 from .quick_exit import QuickExit
 from .rebirth import Rebirth
+from .survey import NAMED, UNASKED, Survey
+from .watching import SET_BY_PROGRAM, Watch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+    from .watching import Cause
+
 _RETURNED = 3  # As in protocol/tree.py.
+_MAX_CAUSES = 3
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -34,8 +41,9 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def main() -> None:
     """Returns only in a rank, when its program has."""
+    faulthandler.enable(2)  # As in a plain rank, before any library sets handlers of its own.
     try:
-        warm = WarmProcess(*receive()[1:])
+        warm = WarmProcess(receive()[1])
         warm.serve()
     except PreloadError as refusal:
         tell("refused", *refusal.args)
@@ -43,18 +51,19 @@ def main() -> None:
     except Forked as forked:
         program, environment = forked.args
     warm.rebirth.begin(program, environment)
-    program.run()
+    program.run(warm.first)
 
 
 class WarmProcess:
-    def __init__(
-        self,
-        modules: list[str],
-        described: tuple[Any, ...],
-        environment: dict[bytes, bytes],
-        cpus: list[int],
-    ) -> None:
-        program = RankProgram(*described)
+    """The request has "named" and "mode", for a Survey; "required", the modules that must import;
+    "programs", one for each app; "model", the index of the one to import for; "environment", which
+    this process was started with; "own" and "bound_apart", for a Watch; "cpus", to return to; and
+    from a process that was spoiled, "left" and perhaps "targets".
+    """
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        programs = [RankProgram(*each) for each in request["programs"]]
+        program = programs[request["model"]]
         os.set_inheritable(PMI_FD, False)
         close_all_but(PMI_FD)
         os.dup2(0, _RETURNED, inheritable=False)  # Ranks need the number: no import may take it.
@@ -62,21 +71,29 @@ class WarmProcess:
         self._resource, _ = sys.modules.pop("resource"), sys.modules.pop("select")
         _tie_to_daemon(True)
         began = time.time_ns()
-        imports = Imports(modules, program)
+        self._survey = Survey(request["named"], request["mode"])
+        self._targets, _ = self._survey.of(programs)
+        if request["mode"] == UNASKED and (not self._targets or hazards.is_instrumented()):
+            tell("nothing")
+            _leave()
+        imports = self._import(request, program)
         _flush()
         _tie_to_daemon(False)
 
+        self._watch = imports.watch
         self._libraries = libraries.loaded()
+        environment = request["environment"]
         self._freshness = Freshness(imports, program, environment, self._libraries, began)
         self.rebirth = Rebirth(imports, environment, self._libraries)
+        self.first: list[str] = []  # What the ranks of the last job import before their program.
         self._inherited = _opened_by_imports()
         self._masks: list[Any] | None = None  # Those of the last job.
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
         libraries.libc.prctl(_PR_SET_NAME, b"pyrun-preload")
-        os.sched_setaffinity(0, cpus)
+        os.sched_setaffinity(0, request["cpus"])
         os.chdir("/")
         QuickExit()
-        tell("imported", hazards.warnings(imports.readers))
+        tell("imported", self._what_is_left(), self.rebirth.handled)
 
     def serve(self) -> NoReturn:
         while order := receive():
@@ -88,13 +105,53 @@ class WarmProcess:
             os.close(socket)
         _leave()
 
+    def _import(self, request: dict[str, Any], program: RankProgram) -> Imports:
+        targets = request.get("targets", self._targets)
+        required = [] if "left" in request else request["required"]
+        only_named = request["mode"] == NAMED and request["named"] == request["required"]
+        left, named = request.get("left", {}), None if only_named else request["required"]
+        watch = Watch(left, named, request["own"], request["bound_apart"])
+        try:
+            imports = Imports(targets, required, program, self._survey.sources(program), watch)
+        except PreloadError:
+            _remove(watch.temporaries)
+            raise
+        if watch.spoiled:
+            _remove(watch.temporaries)
+            tell("again", imports.shared, watch.left)
+            _leave()
+        return imports
+
+    def _what_is_left(self) -> str:
+        causes: dict[Cause, list[str]] = {}
+        for module, name, _ in self._targets:
+            for each in module, f"{module}.{name}":
+                if cause := self._watch.cause(each):
+                    causes.setdefault(cause, []).append(each)
+                    break
+        for cause in self._watch.left.values():  # As of a module that a lazy package loads.
+            if len(causes) < _MAX_CAUSES:
+                causes.setdefault(cause, [cause[0]])
+        parts = []
+        for (culprit, deed), modules in causes.items():
+            names = ", ".join(dict.fromkeys(modules))
+            parts.append(f"{names} ({'it' if names == culprit else culprit} {deed})")
+        return f"Not preloaded, but imported by each rank: {'; '.join(parts)}." if parts else ""
+
     def _difference(self, apps: list[Any], masks: list[Any]) -> str:
-        if hazards.threads_are_placed(self._libraries, masks) and self._masks not in (None, masks):
+        if hazards.placing_threads(self._libraries) and self._masks not in (None, masks):
             return "their CPUs"
         if self._masks and self._freshness.files_changed():
             return "the modules' files"
         self._masks = masks
-        found = (self._freshness.difference(RankProgram(*each), env) for each, env in apps)
+        programs = [RankProgram(*each) for each, _ in apps]
+        targets, seen = self._survey.of(programs)
+        if targets != self._targets:
+            return "their imports"
+        # A module that waits for a variable must not be imported before the program has set it.
+        causes = {name: self._watch.cause(name) for name in self._survey.named if name not in seen}
+        self.first = [key for key, why in causes.items() if why and SET_BY_PROGRAM not in why[1]]
+        found = map(self._freshness.difference, programs, [env for _, env in apps])
         return next(filter(None, found), "")
 
     def _fork_shepherd(self, socket: int) -> int:
@@ -153,6 +210,11 @@ def _tie_to_daemon(tied: bool) -> None:
     death_signal = _signal.SIGKILL if tied else 0
     for option, value in (_PR_SET_PDEATHSIG, death_signal), (_PR_SET_CHILD_SUBREAPER, tied):
         libraries.libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _remove(temporaries: list[str]) -> None:
+    for path in temporaries:
+        cleanup.remove(path)
 
 
 def _flush() -> None:

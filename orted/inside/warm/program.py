@@ -31,20 +31,21 @@ class RankProgram:
         self.target = os.fsdecode(target)
         self.argv = [kind or self.target, *map(os.fsdecode, args)]
         self.directory = os.path.realpath(os.fsdecode(directory))
-        self._script = os.path.join(self.directory, self.target)
+        self.script = "" if kind else os.path.join(self.directory, self.target)
         self._source: bytes | None = None
+        self._callers_path = list(map(os.fsdecode, callers_path))
         self.first_path = self._first_path()  # What the interpreter puts before sys.path.
-        self.import_path = [*map(os.fsdecode, callers_path), *self.first_path]
+        self.import_path = [*self._callers_path, *self.first_path]
 
     def read(self) -> bool:
         """Read once what every rank would. False if only the interpreter knows what to do."""
         if self.kind == "-m":
             __import__("runpy")
         elif not self.kind:
-            if not os.path.isfile(self._script):  # A folder, a pipe, or nothing.
+            if not os.path.isfile(self.script):  # A folder, a pipe, or nothing.
                 return False
             try:
-                with open(self._script, "rb") as file:
+                with open(self.script, "rb") as file:
                     self._source = file.read()
             except OSError:
                 return False
@@ -53,16 +54,23 @@ class RankProgram:
             __import__("linecache")
         return True
 
-    def run(self) -> None:
-        """In a rank. What ends the program passes through to the interpreter."""
+    def text(self) -> bytes:
+        """That of a script or a command; nothing if it is neither, or cannot be read."""
+        if self.kind:
+            return os.fsencode(self.target) if self.kind == "-c" else b""
+        return (self.read() and self._source) or b""
+
+    def run(self, first: list[str]) -> None:
+        """In a rank, after importing `first`. What ends it passes through to the interpreter."""
         main = vars(sys.modules["__main__"])
         for name in [name for name in main if not name.startswith("__")]:
             del main[name]
         main["__doc__"] = None
-        rank_hook.install()
+        rank_hook.install(forked=True)
         try:
+            self._import(first)
             if self._source is not None:
-                path = self._script if sys.hexversion >= 0x03090000 else self.target
+                path = self.script if sys.hexversion >= 0x03090000 else self.target
                 main.update(__file__=path, __loader__=_machinery.SourceFileLoader("__main__", path))
                 exec(compile(self._source, path, "exec", dont_inherit=True), main)
                 return
@@ -75,6 +83,13 @@ class RankProgram:
         except SystemExit as request:
             rank_hook.exiting(request)
             raise
+
+    def _import(self, modules: list[str]) -> None:
+        sys.path[:0] = self._callers_path
+        for module in modules:
+            __import__(module)
+        for entry in self._callers_path:
+            sys.path.remove(entry)
 
     def _compile_command(self) -> CodeType:
         if sys.hexversion < 0x030D0000:
@@ -92,4 +107,4 @@ class RankProgram:
             return []
         if self.kind:
             return [self.directory if self.kind == "-m" else ""]
-        return [os.path.dirname(os.path.realpath(self._script))]
+        return [os.path.dirname(os.path.realpath(self.script))]

@@ -81,19 +81,21 @@ class QuickExit:
 class _ShutdownHook(type(sys)):  # type: ignore[misc]
     def __init__(self, action: Callable[[], None]) -> None:
         super().__init__(f"{_PACKAGE}.tripwire")
-        self._action = action
+        self._action: Callable[[], None] | None = action
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if finalizing():
+        if self._action and finalizing():  # If the program held us, we have been emptied.
             self._action()
 
 
 def _finalizable(objects: list[object]) -> list[object]:
-    kinds = {id(type(each)): type(each) for each in objects}
+    types = list(map(type, objects))
+    keys = list(map(id, types))  # A metaclass may have its own idea of a hash.
+    kinds = dict(zip(keys, types))  # noqa: B905
     wanted = {
         key for key, kind in kinds.items() if kind is not _ShutdownHook and _has_finalizer(kind)
     }
-    return [each for each in objects if id(type(each)) in wanted]
+    return [each for each, key in zip(objects, keys) if key in wanted]  # noqa: B905
 
 
 def _has_finalizer(kind: type) -> bool:

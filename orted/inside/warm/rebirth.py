@@ -37,11 +37,14 @@ class Rebirth:
         self._name = ctypes.create_string_buffer(16)
         libc.prctl(_PR_GET_NAME, self._name)
         self._handlers = []
+        self.handled: list[int] = []  # The signals that do not have their default action.
         for number in _BORROWED:
             # Python does not know of a handler that compiled code has installed.
             action = ctypes.create_string_buffer(_SIGACTION_SIZE)
             libc.sigaction(number, None, action)
             self._handlers.append((number, _signal.getsignal(number), action))
+            if any(action.raw[: ctypes.sizeof(ctypes.c_void_p)]):
+                self.handled.append(number)
 
     def begin(self, program: RankProgram, environment: dict[bytes, bytes]) -> None:
         """In a rank that has its descriptors, with all signals blocked."""
@@ -50,7 +53,7 @@ class Rebirth:
         self._take_command(program)
         if sys.__stdout__ and not sys.__stdout__.closed and not sys.__stdout__.write_through:
             sys.__stdout__.reconfigure(line_buffering=os.isatty(1))
-        self._imports.seeds.renew()
+        self._imports.watch.seeds.renew()
         if process := sys.modules.get("multiprocessing.process"):
             process.current_process().authkey = os.urandom(32)
             process.ORIGINAL_DIR = program.directory  # type: ignore[attr-defined]

@@ -1,66 +1,94 @@
-"""Giving each rank random numbers of its own, unless an import chose a seed for all."""
+"""Random numbers: seeing that an import has used them, and giving each rank its own."""
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
     from typing import Any
 
-# Those with a global generator, and their function that puts an earlier state back.
-_SETTERS = {"random": "setstate", "numpy.random": "set_state"}
+_GENERATORS = {
+    ("random", "Random"),
+    ("numpy", "RandomState"),
+    ("numpy", "Generator"),
+    ("numpy", "BitGenerator"),
+    ("numpy", "SeedSequence"),
+    ("torch", "Generator"),
+}
+
+
+def _numpy_state(module: Any) -> object:
+    state = module.get_state(legacy=False)
+    return state["state"]["pos"], state["state"]["key"].tobytes(), state["has_gauss"]
+
+
+def _torch_state(module: Any) -> object:
+    state = module.default_generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+# The modules with a global generator, and how to read it.
+GLOBAL: dict[str, Callable[[Any], object]] = {
+    "random": lambda module: module.getstate(),
+    "numpy.random": _numpy_state,
+    "torch": _torch_state,
+}
 
 
 class Seeds:
-    MODULES = (*_SETTERS, "torch")
-
     def __init__(self) -> None:
-        self._chosen: set[str] = set()
-        self._originals: list[tuple[object, str, object]] = []
-        self._torch_seed: int | None = None
-        self._random_state: object = None
+        self.unseeded: list[Any] = []  # Instances of random.Random that libraries keep.
+        self._states: dict[str, object] = {}
+        self._ignored: dict[int, object] = {}
+        self._is_generator: dict[int, tuple[type, bool]] = {}
 
     def watch(self, name: str) -> None:
-        """One of MODULES has just been imported."""
-        module = sys.modules[name]
-        if name == "torch":
-            if hasattr(module, "default_generator"):
-                self._torch_seed = module.default_generator.initial_seed()
-        elif hasattr(module, "seed") and hasattr(module, _SETTERS[name]):
-            self._spy(name, "seed")
-            self._spy(name, _SETTERS[name])
+        """One of GLOBAL has just been imported."""
+        if (state := _state(name)) is not None:
+            self._states[name] = state
+
+    def used(self) -> str:
+        """The module whose global generator has changed since the last call; or nothing."""
+        before, self._states = self._states, {name: _state(name) for name in self._states}
+        return next((name for name in before if before[name] != self._states[name]), "")
+
+    def ignore(self, generator: object) -> None:
+        self._ignored[id(generator)] = generator
+
+    def has_generator(self, objects: Iterable[object]) -> bool:
+        kinds = {id(type(each)): type(each) for each in objects if id(each) not in self._ignored}
+        for key in kinds.keys() - self._is_generator.keys():
+            self._is_generator[key] = kinds[key], _makes_generators(kinds[key])
+        return any(self._is_generator[key][1] for key in kinds)
 
     def stop_watching(self) -> None:
-        for module, function, original in self._originals:
-            setattr(module, function, original)
-        if "random" in self._chosen:
-            self._random_state = sys.modules["random"].getstate()
+        self._is_generator.clear()
 
     def renew(self) -> None:
-        """In a rank."""
-        if self._random_state:  # Python reseeds this one at every fork.
-            sys.modules["random"].setstate(self._random_state)
-        if "numpy.random" in sys.modules and "numpy.random" not in self._chosen:
+        """In a rank. Python itself reseeds the generator of `random` at every fork."""
+        if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed(memoryview(os.urandom(16)).cast("I").tolist())
-        if self._torch_seed is not None:
-            generator = sys.modules["torch"].default_generator
-            if generator.initial_seed() == self._torch_seed:
-                generator.seed()
+        if "torch" in self._states:
+            sys.modules["torch"].default_generator.seed()
+        for generator in self.unseeded:
+            generator.seed()
 
-    def _spy(self, name: str, function: str) -> None:
-        module = sys.modules[name]
-        original: Callable[..., Any] = getattr(module, function)
 
-        def spy(*args: object, **keywords: object) -> Any:
-            # A library that seeds for a table of its own puts the earlier state back.
-            if function == "seed" and next(iter([*args, *keywords.values()]), None) is not None:
-                self._chosen.add(name)
-            else:
-                self._chosen.discard(name)
-            return original(*args, **keywords)
+def _state(name: str) -> object:
+    try:
+        return GLOBAL[name](sys.modules[name])
+    except Exception:  # Its generator has been replaced, or it is another module of that name.
+        return None
 
-        self._originals.append((module, function, original))
-        setattr(module, function, spy)
+
+def _makes_generators(kind: type) -> bool:
+    # Not getattr: that may run a metaclass's code.
+    bases = type.__dict__["__mro__"].__get__(kind)
+    names = {tuple(type.__repr__(base)[8:-2].split(".")) for base in bases}
+    if ("random", "SystemRandom") in names:  # It has no state.
+        return False
+    return any((parts[0], parts[-1]) in _GENERATORS for parts in names)

@@ -1,1 +1,1 @@
-"""PMI-1: how MPICH, Intel MPI and their relatives find each other."""
+"""PMI-1 and PMI-2: how MPICH, MVAPICH, Intel MPI and their relatives find each other."""

@@ -8,6 +8,7 @@ all, and nothing marks the end of that.
 """
 
 import re
+from contextlib import suppress
 
 from pyrun.protocol.errors import ProtocolError
 from pyrun.protocol.record import Record
@@ -29,6 +30,10 @@ class PmiCommand(Record):
 
     def number(self, key: str) -> int:
         return _number(self.fields, key)
+
+    @property
+    def starts_pmi_2(self) -> bool:
+        return self.name == "init" and self.fields.get("pmi_version") == "2"
 
 
 class SpawnedProgram(Record):
@@ -54,17 +59,21 @@ class Parser:
         self._spawn = SpawnCommand([], {})
         self._spawn_size = 0
         self._aborted = False
+        self.rest: bytes | None = None  # What followed a request for PMI-2: see wire2.py.
 
     def feed(self, data: bytes) -> list[Request]:
         if self._aborted:
             return []
         *lines, self._partial = (self._partial + data).split(b"\n")
         requests = []
-        for line in lines:
+        for number, line in enumerate(lines, 1):
             if (request := self._take(decode(_bounded(line)))) is not None:
                 requests.append(request)
             if isinstance(request, PmiCommand) and request.name == "abort":
                 self._aborted = True
+                return requests
+            if isinstance(request, PmiCommand) and request.starts_pmi_2:
+                self.rest = b"\n".join([*lines[number:], self._partial])
                 return requests
         _bounded(self._partial)
         return requests
@@ -138,7 +147,7 @@ def _text(fields: dict[str, str], key: str) -> str:
 
 def _number(fields: dict[str, str], key: str, default: str | None = None) -> int:
     text = _text(fields, key) if default is None else fields.get(key, default)
-    try:
-        return int(text)
-    except ValueError:
-        raise ProtocolError(f"A PMI request has {text[:60]!r} for its {key}.") from None
+    with suppress(ValueError):
+        if abs(number := int(text)) < 1 << 63:  # A larger one could not be sent to the head.
+            return number
+    raise ProtocolError(f"A PMI request has {text[:60]!r} for its {key}.")

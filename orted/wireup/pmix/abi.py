@@ -91,6 +91,16 @@ class AppStruct(ctypes.Structure):
     ]
 
 
+class DataBufferStruct(ctypes.Structure):
+    _fields_ = [
+        ("base_ptr", c_void_p),
+        ("pack_ptr", c_void_p),
+        ("unpack_ptr", c_void_p),
+        ("bytes_allocated", c_size_t),
+        ("bytes_used", c_size_t),
+    ]
+
+
 class QueryStruct(ctypes.Structure):
     _fields_ = [("keys", c_void_p), ("qualifiers", c_void_p), ("nqual", c_size_t)]
 
@@ -184,7 +194,9 @@ class Arena:
 
     def store(self, target: ValueStruct, kind: int, value: Any) -> None:
         target.type = kind
-        if kind == STRING:
+        if isinstance(value, ValueStruct):  # It is libpmix's own.
+            target.data = value.data
+        elif kind == STRING:
             target.data[0] = self.bytes(encode(value))
         elif kind == BYTE_OBJECT:
             target.data[0] = value.give() if isinstance(value, Gift) else self.bytes(value)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from pyrun.orted.system.scope import Scope
 from pyrun.orted.tree.exchange import Incoming
 from pyrun.orted.wireup.dialects import WireupJob, WireupNode, WireupRank
+from pyrun.orted.wireup.fabric import JOB_KEY, job_key
 from pyrun.orted.wireup.pmix import SERVER_NAMESPACE
 from pyrun.protocol.errors import NotFoundError
 
@@ -84,6 +85,7 @@ class PmixDialect:
     def __init__(self, local_job: WireupJob) -> None:
         self._local_job = local_job
         self._variables: dict[str, str] = {}
+        self._job_key: dict[str, str] = {}
         self.family: Family | None = None
         launch = local_job.launch
         if "pmix" in launch.spec.no_env:
@@ -95,6 +97,7 @@ class PmixDialect:
             return  # A container may have no loopback, and most jobs need none.
         self.family.add(local_job)
         self._variables = dict.fromkeys(_URI_NAMES, self.family.uri)
+        self._job_key = job_key(launch.name, local_job.command.env)
         if not _user_places_shared_memory(local_job):
             self._variables |= dict.fromkeys(
                 _BACKING_NAMES, f"{self.family.folder}/{local_job.job}"
@@ -103,6 +106,8 @@ class PmixDialect:
     def attach(self, rank: WireupRank, variables: dict[str, str]) -> None:
         if self.family:
             variables |= self._variables | _prefix(self._local_job, rank.seat.app)
+            if JOB_KEY not in self._local_job.command.apps[rank.seat.app].env:
+                variables |= self._job_key
 
     def rank_ended(self, rank: WireupRank) -> None:
         """A rank waits for the answer to its last words, so we have them already."""
@@ -128,7 +133,7 @@ def _prefix(local_job: WireupJob, app: int) -> dict[str, str]:
 
 def _user_places_shared_memory(local_job: WireupJob) -> bool:
     command = local_job.command
-    return any(
+    return any(name in _BACKING_NAMES for name in local_job.launch.spec.in_files) or any(
         _FOLDER_PREFIX not in env[name]  # Else it comes from a pyrun around this one.
         for env in (command.env, *(app.env for app in command.apps))
         for name in _BACKING_NAMES

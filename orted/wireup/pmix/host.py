@@ -35,6 +35,7 @@ class PmixHost:
     def __init__(self, channel: Channel, serve: pmix.Serve) -> None:
         self._channel = channel
         self._folder = serve.folder
+        self._copy = serve.copy
         self.node = serve.node
         self.library = Libpmix(serve.library)
         self.local: dict[str, pmix.Namespace] = {}  # The jobs whose ranks here are our clients.
@@ -45,6 +46,7 @@ class PmixHost:
 
     def start(self, jobs: list[pmix.Namespace]) -> None:
         self.library.start(self.node, self._folder, Upcalls(self).table())
+        cleanup.remove(self._copy)  # All its plug-ins are loaded now.
         descriptor = private_socket.replace_listeners(self._folder)
         for namespace in jobs:
             self._add(namespace)
@@ -120,7 +122,10 @@ def _serve(channel: Channel, serve: pmix.Serve) -> None:
 
 def main() -> None:
     channel = Channel(socket.socket(fileno=0), "the node daemon")
-    serve = channel.receive()
+    try:
+        serve = channel.receive()
+    except DisconnectedError:  # It was kept ready, and its daemon has been killed.
+        os._exit(0)
     assert isinstance(serve, pmix.Serve)
     try:
         _serve(channel, serve)
@@ -128,6 +133,7 @@ def main() -> None:
         print(error, file=sys.stderr)
     except Exception:
         sys.excepthook(*sys.exc_info())
+    cleanup.remove(serve.copy)
     cleanup.remove(serve.folder)
     os._exit(0)  # libpmix's thread must never call into an interpreter that is shutting down.
 

@@ -7,6 +7,8 @@ for that thread, so an upcall must not use them.
 import ctypes
 import itertools
 import os
+import re
+import weakref
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from typing import Any
@@ -27,6 +29,9 @@ class Libpmix:
             raise PyrunError(f"It cannot be loaded: {error}.") from None
         if not hasattr(self._library, "PMIx_server_init"):
             raise PyrunError("It has no PMIx server in it.")
+        self._library.PMIx_Get_version.restype = c_char_p
+        version = re.search(rb"\d+", self._library.PMIx_Get_version())
+        self.major_version = int(version[0]) if version else 0
         # What libpmix may still use, by the number that it hands back when it is done.
         self._held: dict[int, Any] = {}
         self._numbers = itertools.count(1)
@@ -69,6 +74,32 @@ class Libpmix:
     def deregister(self, name: str) -> None:
         """This also removes the files that the job's ranks asked to have cleaned up."""
         self._library.PMIx_server_deregister_nspace(abi.namespace(name), None, None)
+
+    def register_resources(self, attributes: list[abi.Attribute]) -> None:
+        arena = abi.Arena()
+        self._call("PMIx_server_register_resources", *_array(arena, attributes), None, None)
+
+    def pack(self, infos: list[abi.InfoStruct]) -> bytes:
+        """Whatever the types of their values. An upcall may use this."""
+        buffer = abi.DataBufferStruct()
+        try:
+            for info in infos:
+                self._call("PMIx_Data_pack", None, byref(buffer), byref(info), 1, abi.INFO)
+            return abi.read_bytes(buffer.base_ptr, buffer.bytes_used)
+        finally:
+            self._library.PMIx_Data_buffer_destruct(byref(buffer))
+
+    def unpack(self, data: bytes, arena: abi.Arena) -> list[abi.InfoStruct]:
+        """What `pack` has made, once or many times. The values last as long as the arena."""
+        start, size = arena.bytes(data), len(data)
+        buffer = abi.DataBufferStruct(start, start + size, start, size, size)
+        infos = []
+        while buffer.unpack_ptr < buffer.pack_ptr:
+            info, count = abi.InfoStruct(), ctypes.c_int32(1)
+            self._call("PMIx_Data_unpack", None, byref(buffer), byref(info), byref(count), abi.INFO)
+            weakref.finalize(arena, self._library.PMIx_Info_destruct, byref(info))
+            infos.append(info)
+        return infos
 
     def locality(self, cpuset: str) -> str | None:
         """The caches, cores and so on that a CPU set touches. PMIx 3 cannot tell."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from pyrun.orted.wireup.pmix import abi
-from pyrun.orted.wireup.spawn_info import hosts_named
+from pyrun.orted.wireup.spawn_info import from_pmix
 from pyrun.protocol import errors, names
 from pyrun.protocol.calls import Reply
 from pyrun.protocol.job import App
@@ -87,15 +87,15 @@ def _scopes(directives: abi.Values) -> list[str]:
 
 
 def spawn(job_directives: abi.Values, listed: list[abi.AppStruct]) -> Spawn:
-    apps, hosts = [], []
+    apps, keys = [], []
     for app in listed:
         directives = job_directives | abi.read_values(app.info, app.ninfo)
         argv = [abi.read_text(app.cmd), *abi.read_strings(app.argv)[1:]]
         cwd = str(directives.get("pmix.wdir") or abi.read_text(app.cwd))
         variables = (text.partition("=") for text in abi.read_strings(app.env))
         apps.append(App(argv, cwd, {name: value for name, _, value in variables}))
-        hosts.append(hosts_named(str(directives.get("pmix.host") or "")))
-    return Spawn(apps, [app.maxprocs for app in listed], hosts)
+        keys.append(from_pmix(directives))
+    return Spawn(apps, [app.maxprocs for app in listed], keys=keys)
 
 
 def shares(

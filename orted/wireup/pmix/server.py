@@ -11,9 +11,10 @@ from pyrun.orted.inside import cleanup
 from pyrun.orted.system.scope import Scope
 from pyrun.orted.tree.exchange import Incoming
 from pyrun.orted.wireup.dialects import WireupJob
+from pyrun.orted.wireup.loopback import peer_of
 from pyrun.orted.wireup.pmix.discovery import find_library
-from pyrun.orted.wireup.pmix.host_process import HostProcess
-from pyrun.orted.wireup.pmix.peer_user import peer_user
+from pyrun.orted.wireup.pmix.greeting import with_ids
+from pyrun.orted.wireup.pmix.host_process import HostProcess, spare
 from pyrun.orted.wireup.pmix.relay import relay
 from pyrun.protocol import pmix
 from pyrun.protocol.calls import HEAD, Call, Refusal, Reply
@@ -52,8 +53,8 @@ class PmixServer:
         try:
             with socket.socket(fileno=os.dup(listener)) as port:
                 connection, _ = port.accept()
-            if peer_user(connection) == os.geteuid():
-                self._scope.create_task(self._admit(connection))
+            if (peer := peer_of(connection)) and peer.uid == os.geteuid():
+                self._scope.create_task(self._admit(connection, peer.inode))
             else:
                 connection.close()
         except (BlockingIOError, ConnectionError):
@@ -63,7 +64,7 @@ class PmixServer:
             return False
         return True
 
-    async def _admit(self, connection: socket.socket) -> None:
+    async def _admit(self, connection: socket.socket, inode: int) -> None:
         """A container may have our user id and our loopback, but lacks the job's random name.
 
         Every version of libpmix begins by sending that name, in one write.
@@ -80,11 +81,12 @@ class PmixServer:
             return
         try:
             if self._host is None:
-                self._start()
+                self._start(inode)
         except OSError as error:
             connection.close()
             self._cannot_take(error)
             return
+        greeting = with_ids(greeting, os.geteuid(), os.getegid())
         self._when_serving(
             lambda: self._scope.create_task(relay(connection, greeting, self._socket_path))
         )
@@ -120,17 +122,29 @@ class PmixServer:
 
     # The host's life.
 
-    def _start(self) -> None:
+    def _start(self, client: int) -> None:
         local_jobs = list(self._local_jobs.values())
         shepherds = [pid for local_job in local_jobs if (pid := local_job.shepherd_pid)]
-        library = find_library(shepherds, local_jobs[0].launch.spec.pmix_library)
-        self._library = library.path
+        library = find_library(shepherds, client, local_jobs[0].launch.spec.pmix_library)
+        self._library = path = library.path
+        if library.container:
+            self._library += " of the ranks' container"
+            path = f"{library.copy}/{os.path.basename(path)}"
+            local_jobs[0].remove_at_end([library.copy])
+
+        def ended(how: str) -> None:
+            cleanup.remove(library.copy)
+            self._host_ended(how)
+            spare.renew(library)
+
         self._host = HostProcess(
-            library, self._scope.guard(self._receive), self._scope.guard(self._host_ended)
+            library, self._scope.guard(self._receive), self._scope.guard(ended)
         )
+        if spare.close not in self._daemon.on_leave:
+            self._daemon.on_leave.append(spare.close)
         self._daemon.on_leave.append(self._gone.wait)
         jobs = list(map(_namespace, local_jobs))
-        self._host.send(pmix.Serve(library.path, self._daemon.name, self._folder, jobs))
+        self._host.send(pmix.Serve(path, self._daemon.name, self._folder, jobs, library.copy))
 
     def _when_serving(self, action: Callable[[], object]) -> None:
         if self._serving:
@@ -183,9 +197,8 @@ class PmixServer:
                 local_job.ranks[rank].in_mpi = False
                 self._answer(call.id)
             case pmix.Abort(status, message), int(rank):
-                local_job.abort(
-                    rank, status, "" if message == "N/A" else message
-                )  # Open MPI's filler.
+                # Open MPI says N/A when it has no message.
+                local_job.abort(rank, status, "" if message == "N/A" else message)
                 self._answer(call.id)
             case pmix.Log(text), int(rank):
                 self._log(local_job, rank, text)

@@ -9,9 +9,10 @@ import os
 import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from functools import partial
 from typing import Any, Protocol
 
-from pyrun.orted.wireup.pmix import SERVER_NAMESPACE, abi, requests
+from pyrun.orted.wireup.pmix import SERVER_NAMESPACE, abi, groups, requests
 from pyrun.orted.wireup.pmix.libpmix import Libpmix
 from pyrun.protocol import names, pmix
 from pyrun.protocol.calls import Reply
@@ -50,7 +51,6 @@ _ANSWERS: dict[str, tuple[int, Any]] = {
     "pmix.qry.psetnum": (abi.SIZE, 0),
     "pmix.qry.psets": (abi.STRING, ""),
 }
-_LAST_CONTEXT = 0xFFFFFFFF  # Counting down keeps clear of the numbers that libraries make up.
 _FOREIGN_PORT = pmix.Log(f"pyrun: cannot connect. The port is another run's. {pmix.ONE_UNIVERSE}")
 
 
@@ -110,7 +110,9 @@ class Upcalls:
         found = [(key, *_ANSWERS[key]) for key in keys if key in _ANSWERS]
         if not found:
             return abi.ERR_NOT_FOUND
-        self._library.on_its_thread(lambda: self._lend_infos(done, token, abi.SUCCESS, found))
+        self._library.on_its_thread(
+            lambda: self._lend_infos(done, token, abi.SUCCESS, found, abi.Arena())
+        )
         return None
 
     # Data.
@@ -151,19 +153,14 @@ class Upcalls:
         if operation != abi.GROUP_CONSTRUCT:
             return abi.OPERATION_SUCCEEDED  # libpmix 5 repeats a destruction that is left pending.
         members = abi.read_procs(procs, count)
-        endpoints = abi.read_values(infos, info_count).get("pmix.grp.endpt")
 
-        def finish(status: int, gathered: pmix.Gathered | None) -> None:
-            results: list[abi.Attribute] = []
-            if gathered:
-                results.append(("pmix.grp.ctxid", abi.SIZE, _LAST_CONTEXT - gathered.number))
-                results.append(("pmix.grp.mbrs", abi.DATA_ARRAY, (abi.PROC, members)))
-                if gathered.data:
-                    results.append(("pmix.grp.endpt", abi.BYTE_OBJECT, abi.Gift(gathered.data)))
-            self._lend_infos(done, token, status, results)
+        def prepare(status: int, gathered: pmix.Gathered | None) -> Callable[[], None]:
+            arena = abi.Arena()
+            results = groups.results(self._library, arena, members, gathered) if gathered else []
+            return lambda: self._lend_infos(done, token, status, results, arena)
 
-        data = endpoints if isinstance(endpoints, bytes) else b""
-        self._gather(f"group {abi.read_text(name)}", members, data, finish)
+        share = groups.local_share(self._library, infos, info_count)
+        self._gather_and_prepare(f"group {abi.read_text(name)}", members, share, prepare)
         return None
 
     def spawn(
@@ -219,6 +216,18 @@ class Upcalls:
     def _gather(
         self, operation: str, participants: list[Proc], data: bytes, finish: Callback
     ) -> None:
+        self._gather_and_prepare(
+            operation, participants, data, lambda *outcome: partial(finish, *outcome)
+        )
+
+    def _gather_and_prepare(
+        self,
+        operation: str,
+        participants: list[Proc],
+        data: bytes,
+        prepare: Callable[..., Callable[[], object]],
+    ) -> None:
+        """`prepare(status, value)` runs on the host's thread, and its result on libpmix's."""
         shares = requests.shares(participants, list(self._host.local.values()), self._host.node)
         if not shares:
             raise PyrunError("The participants' job has ended.")
@@ -226,7 +235,7 @@ class Upcalls:
         def on_reply(reply: Reply) -> None:
             if isinstance(reply.value, pmix.Gathered):
                 self._host.learn(reply.value.jobs)
-            self._library.on_its_thread(lambda: finish(requests.status([reply]), reply.value))
+            self._library.on_its_thread(prepare(requests.status([reply]), reply.value))
 
         request = pmix.Gather(operation, participants, shares, data)
         self._host.call((shares[0][0].name, WILDCARD), request, on_reply)
@@ -264,9 +273,8 @@ class Upcalls:
         return finish
 
     def _lend_infos(
-        self, done: Callback, token: int, status: int, infos: list[abi.Attribute]
+        self, done: Callback, token: int, status: int, infos: list[abi.Attribute], arena: abi.Arena
     ) -> None:
-        arena = abi.Arena()
         address = arena.infos(infos) if infos else None
         done(status, address, len(infos), token, *self._library.lend(arena))
 

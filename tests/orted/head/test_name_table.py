@@ -1,6 +1,6 @@
 import pytest
 
-from pyrun.orted.head.name_table import Caller, NameTable
+from pyrun.orted.head.names.table import Caller, NameTable
 from pyrun.protocol import errors
 from pyrun.protocol.names import MAX_VALUE_SIZE, Publish, Published
 

@@ -199,3 +199,15 @@ def test_nothing_is_held_twice_and_every_job_gets_its_turn(steps):
         check()
     assert len(line.outcomes) == sum(isinstance(step, str) for step in steps)
     assert line.queue.ledger.free == 8
+
+
+def test_the_news_of_a_refusal_may_withdraw_the_jobs_behind_it():
+    line = Line(a=3, b=1)
+    for job, size in ("running", 2), ("first", 3), ("too large", 4):
+        line.submit(job, f"-n {size}")
+    line.queue.submit("withdrawn", maps.placement("-n 1"))
+    line.queue.remove_node("b")
+    outcomes = line.queue.advance()
+    assert next(outcomes)[0] == "too large"
+    line.queue.release("withdrawn")
+    assert list(outcomes) == []

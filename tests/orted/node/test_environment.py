@@ -1,11 +1,12 @@
 import pytest
 
 from pyrun.orted.node.environment import NodeContext, app_environment, rank_environment
-from pyrun.protocol.job import App
+from pyrun.protocol.job import App, Torchrun
 from pyrun.protocol.jobmap import Layout
+from pyrun.protocol.placement import Placement
 from support.launches import launch_of, map_of
 
-NODE = NodeContext("n1", cores=8, threads=16, environ={})
+NODE = NodeContext("n1", cores=8, environ={}, core_of={cpu: cpu // 2 for cpu in range(16)})
 CYCLIC = map_of([0, 1, 0, 1, 0])
 
 
@@ -20,10 +21,11 @@ def test_all_families_agree():
     env = last_rank_on(env={"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "RANK": "9"})
     for value, names in {
         "3": "PYRUN_RANK OMPI_COMM_WORLD_RANK PMI_RANK PMIX_RANK RANK SLURM_PROCID",
-        "5": "PYRUN_SIZE OMPI_COMM_WORLD_SIZE PMI_SIZE WORLD_SIZE",
+        "5": "PYRUN_SIZE OMPI_COMM_WORLD_SIZE PMI_SIZE WORLD_SIZE SLURM_NTASKS SLURM_NPROCS",
         "1": "PYRUN_LOCAL_RANK OMPI_COMM_WORLD_LOCAL_RANK MPI_LOCALRANKID LOCAL_RANK SLURM_LOCALID"
         " GROUP_RANK SLURM_NODEID",
-        "2": "PYRUN_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS LOCAL_WORLD_SIZE",
+        "2": "PYRUN_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS LOCAL_WORLD_SIZE"
+        " SLURM_NTASKS_PER_NODE",
     }.items():
         assert {name: env[name] for name in names.split()} == dict.fromkeys(names.split(), value)
     assert (env["MASTER_ADDR"], env["MASTER_PORT"]) == ("10.0.0.1", "29400")
@@ -56,10 +58,43 @@ def test_a_slurm_steps_counts_give_way_to_the_jobs():
 
 
 def test_another_host_has_its_own_values_unless_one_is_set_by_name():
-    node = NODE.replace(callers_host=False, environ={"HOSTNAME": "n1", "SECRET": "daemon's"})
+    node = NODE.replace(callers_host=False, environ={"HOSTNAME": "n1"})
     callers = {"HOSTNAME": "login", "SSH_TTY": "/dev/pts/1", "DISPLAY": ":0"}
     env = last_rank_on(node, env=callers, app=App(["a"], "/", {"DISPLAY": "login:0"}))
-    assert [env.get(name) for name in [*callers, "SECRET"]] == ["n1", None, "login:0", None]
+    assert [env.get(name) for name in callers] == ["n1", None, "login:0"]
+
+
+@pytest.mark.parametrize(
+    ("callers_host", "step", "fabric"),
+    [(False, {}, "ib0"), (True, {}, None), (False, {"SLURM_STEP_NODELIST": "n1"}, None)],
+    ids=["a login's", "an earlier caller's", "an earlier caller's, through srun"],
+)
+def test_which_of_a_daemons_variables_are_its_hosts(callers_host, step, fabric):
+    own = {"FABRIC": "ib0", "PATH": "/bin", "SLURM_JOB_ID": "1", **step}
+    private = dict.fromkeys(["PYRUN_SECRET", "LC_CTYPE", "PMI_FD", "JOURNAL_STREAM"], "x")
+    node = NODE.replace(callers_host=callers_host, environ=own | private)
+    env = last_rank_on(node, env={"PATH": "/mine"})
+    assert (env.get("FABRIC"), env["PATH"]) == (fabric, "/mine")
+    assert not private.keys() & env.keys()
+
+
+@pytest.mark.parametrize(
+    ("job", "first_nodes"),
+    [
+        ("PBS_JOBID", "TMPDIR=/var/tmp/pbs.7.server PBS_NODENUM=0 NCPUS=4 CUDA_VISIBLE_DEVICES="),
+        ("LSB_JOBID", "TMPDIR=/tmp/7.tmpdir CUDA_VISIBLE_DEVICES=2,3 CUDA_VISIBLE_DEVICES1=2"),
+        ("PE_HOSTFILE", "TMPDIR=/tmp/7.1.all.q SGE_BINDING=0 SGE_HGR_gpu=1 ROCR_VISIBLE_DEVICES=1"),
+        ("FLUX_JOB_ID", "TMPDIR=/tmp/jobtmp-0-f2b FLUX_URI=local:///a CUDA_VISIBLE_DEVICES=-1"),
+    ],
+)
+def test_what_a_scheduler_set_for_the_first_node_reaches_no_other(job, first_nodes):
+    first = dict(word.split("=") for word in first_nodes.split())
+    node, callers = NODE.replace(callers_host=False), first | {job: "7"}
+    assert not first.keys() & last_rank_on(node, env=callers).keys()
+    own = dict.fromkeys(first, "5")
+    assert own.items() <= last_rank_on(node.replace(environ=own), env=callers).items()
+    assert first.items() <= last_rank_on(env=callers).items()
+    assert last_rank_on(node, env={job: "7", "TMPDIR": "/scratch/7"})["TMPDIR"] == "/scratch/7"
 
 
 def test_an_app_inherits_only_what_it_lists():
@@ -81,6 +116,79 @@ def test_an_app_inherits_only_what_it_lists():
 def test_ranks_that_share_a_node_share_its_cores(nodes, cpus, env, threads):
     job_map = map_of(nodes, Layout(2, cpus) if cpus else None)
     assert last_rank_on(job_map=job_map, env=env).get("OMP_NUM_THREADS") == threads
+
+
+@pytest.mark.parametrize(("own", "threads"), [("0-7", "4"), ("8-15", "8")])
+def test_cores_may_differ_in_their_hardware_threads(own, threads):
+    node = NODE.replace(cores=12, core_of={cpu: cpu // 2 if cpu < 8 else cpu for cpu in range(16)})
+    job_map = map_of([0, 1, 0, 1], Layout(2, ("16", own)))
+    assert last_rank_on(node, job_map)["OMP_NUM_THREADS"] == threads
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cpus", "quota", "threads"),
+    [
+        (1, (), 4, "4"),
+        (1, (), 8, None),
+        (2, (), 4, "2"),
+        (6, (), 4, "1"),
+        (1, ("0-15",), 3, "3"),
+        (2, ("0-7", "8-15"), 4, "2"),
+        (2, ("0-1", "2-3"), 4, "1"),
+    ],
+)
+def test_ranks_share_a_cpu_quota(ranks, cpus, quota, threads):
+    job_map = map_of([0, 1] * ranks, Layout(ranks, cpus))
+    assert last_rank_on(NODE.replace(quota=quota), job_map).get("OMP_NUM_THREADS") == threads
+
+
+@pytest.mark.parametrize(
+    ("tasks", "ranks", "threads"),
+    [("2,1", 1, "6"), ("1,4", 2, "6"), ("1,2", 4, "3"), ("4,1", 4, "1"), ("1,1", 7, "1")],
+)
+@pytest.mark.parametrize("torchrun", [None, Torchrun(one_thread=True)])
+def test_ranks_share_the_cpus_of_slurms_tasks(tasks, ranks, threads, torchrun):
+    slurm = {"SLURM_JOB_NODELIST": "n[0-1]", "SLURM_TASKS_PER_NODE": tasks}
+    slurm |= {"SLURM_JOB_ID": "1", "SLURM_CPUS_PER_TASK": "6"}
+    env = last_rank_on(job_map=map_of([0] + [1] * ranks), env=slurm, torchrun=torchrun)
+    assert env["OMP_NUM_THREADS"] == threads
+
+
+def test_slurms_cpus_do_not_count_on_a_node_outside_the_allocation():
+    slurm = {"SLURM_JOB_NODELIST": "n0", "SLURM_TASKS_PER_NODE": "1", "SLURM_CPUS_PER_TASK": "6"}
+    assert last_rank_on(env=slurm)["OMP_NUM_THREADS"] == "4"
+
+
+@pytest.mark.parametrize(("slots", "threads"), [(8, "1"), (2, "4"), (1, None)])
+def test_a_lone_rank_gets_its_slots_share_of_a_resident_node(slots, threads):
+    env = last_rank_on(NODE.replace(name="n0"), map_of([0]), launch={"node_slots": slots})
+    assert env.get("OMP_NUM_THREADS") == threads
+
+
+@pytest.mark.parametrize(
+    ("host", "env", "coordinator"),
+    [
+        ("10.0.0.1", {}, "10.0.0.1:7"),
+        ("fd00::1", {}, "[fd00::1]:7"),
+        ("a", {"JAX_COORDINATOR_PORT": "8"}, "a:8"),
+        ("a", {"JAX_COORDINATOR_ADDRESS": "mine:9"}, "mine:9"),
+        ("a", {"JAX_COORDINATOR_ADDRESS": "outer:9", "OMPI_MCA_orte_hnp_uri": ""}, "a:7"),
+    ],
+)
+def test_jax_is_told_where_to_meet(host, env, coordinator):
+    env = last_rank_on(env=env, launch={"master_addr": host, "jax_port": 7})
+    assert (env["JAX_COORDINATOR_ADDRESS"], env["OMPI_MCA_orte_hnp_uri"]) == (coordinator, "")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "per_rank", "devices"),
+    [((), 0, None), (("0-1", "2-3"), 2, "0,1"), (("0-3", "0-3"), 0, "2,3")],
+)
+def test_jax_gets_the_gpus_of_its_rank(gpus, per_rank, devices):
+    job_map = map_of([0, 1, 0, 1], Layout(2, gpus=gpus))
+    spec = launch_of(job_map).spec.replace(placement=Placement(gpus_per_rank=per_rank))
+    env = last_rank_on(job_map=job_map, launch={"jax_port": 7, "spec": spec})
+    assert env.get("JAX_LOCAL_DEVICE_IDS") == devices
 
 
 @pytest.mark.parametrize(("others", "expected"), [(6, None), (7, "1")])

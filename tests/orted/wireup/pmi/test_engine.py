@@ -1,7 +1,8 @@
 import pytest
 
-from pyrun.orted.wireup.pmi import engine
-from pyrun.orted.wireup.pmi.engine import AbortJob, Engine, answer_from_head
+from pyrun.orted.wireup.pmi import core
+from pyrun.orted.wireup.pmi.core import AbortJob, Core
+from pyrun.orted.wireup.pmi.engine import Engine, answer_from_head
 from pyrun.orted.wireup.pmi.wire import Parser, SpawnCommand, SpawnedProgram
 from pyrun.protocol.calls import Refusal, Reply
 from pyrun.protocol.errors import NotFoundError, ProtocolError
@@ -17,20 +18,26 @@ def ask(server, line, rank=0):
 
 
 def get(server, key):
-    return ask(server, b"cmd=get kvsname=k key=" + key).line
+    return ask(server, b"cmd=get kvsname=k key=" + key).data
 
 
 @pytest.fixture
-def server():
-    return Engine(launch_of(map_of([0, 1]), preput={"PARENT": "port"}))
+def shared():
+    return Core(launch_of(map_of([0, 1]), preput={"PARENT": "port"}))
+
+
+@pytest.fixture
+def server(shared):
+    return Engine(shared)
 
 
 def test_a_put_reaches_other_nodes_with_the_next_barrier_and_only_once(server):
-    other = Engine(launch_of(map_of([0, 1])))
+    other = Engine(Core(launch_of(map_of([0, 1]))))
     ask(server, b"cmd=put kvsname=k key=card value=\xff=1")
     assert get(other, b"card") == MISS
-    shared = ask(other, b"cmd=barrier_in", 1).data + ask(server, b"cmd=barrier_in").data
-    assert other.release(shared) == b"cmd=barrier_out rc=0\n"
+    barrier = ask(other, b"cmd=barrier_in", 1)
+    data = barrier.data + ask(server, b"cmd=barrier_in").data
+    assert barrier.answer(data) == b"cmd=barrier_out rc=0\n"
     assert get(other, b"card") == b"cmd=get_result rc=0 msg=success value=\xff=1\n"
     assert ask(server, b"cmd=barrier_in").data == b""
 
@@ -41,16 +48,16 @@ def test_the_store_starts_with_the_mapping_and_the_parents_keys(server):
 
 
 def test_a_full_store_refuses_the_put(server, monkeypatch):
-    monkeypatch.setattr(engine, "MAX_STORED", 10)
-    assert b"rc=-1" in ask(server, b"cmd=put kvsname=k key=card value=0123456789").line
+    monkeypatch.setattr(core, "MAX_STORED", 10)
+    assert b"rc=-1" in ask(server, b"cmd=put kvsname=k key=card value=0123456789").data
     assert get(server, b"card") == MISS
 
 
-def test_a_rank_is_initialized_between_init_and_finalize(server):
+def test_a_rank_is_initialized_between_init_and_finalize(server, shared):
     ask(server, b"cmd=init pmi_version=1 pmi_subversion=1")
-    assert server.initialized == {0}
+    assert shared.initialized == {0}
     ask(server, b"cmd=finalize")
-    assert server.initialized == set()
+    assert shared.initialized == set()
 
 
 def test_an_abort_carries_its_code_and_message(server):
@@ -60,7 +67,7 @@ def test_an_abort_carries_its_code_and_message(server):
 def test_a_spawn_honours_its_directory_and_hosts(server):
     program = SpawnedProgram(["./a"], 2, {"wdir": "sub", "host": "a:2,b[1-2],fd00::1"})
     spawn = server.handle(0, SpawnCommand([program], {})).request
-    assert (spawn.apps[0].cwd, spawn.hosts) == ("sub", [["a", "b1", "b2", "fd00::1"]])
+    assert (spawn.apps[0].cwd, spawn.keys) == ("sub", [{"host": "a:2,b[1-2],fd00::1"}])
 
 
 def test_a_spawn_looks_for_its_program_in_the_path_given(server):
@@ -70,7 +77,7 @@ def test_a_spawn_looks_for_its_program_in_the_path_given(server):
     assert spawn.apps[0].argv == ["/opt/a", "b"]
 
 
-@pytest.mark.parametrize("line", [b"cmd=dance", b"cmd=get", b"cmd=init pmi_version=2"])
+@pytest.mark.parametrize("line", [b"cmd=dance", b"cmd=get", b"cmd=init pmi_version=3"])
 def test_what_is_not_pmi_1_is_refused(server, line):
     with pytest.raises(ProtocolError):
         ask(server, line)

@@ -72,3 +72,9 @@ def test_any_input_gives_requests_or_our_own_error(pieces):
         assert error.message.endswith(".")
     else:
         assert all(isinstance(request, PmiCommand | SpawnCommand) for request in requests)
+
+
+def test_a_count_that_no_message_could_carry_is_refused():
+    spawn = b"mcmd=spawn\nnprocs=%d\nexecname=a\ntotspawns=1\nspawnssofar=1\nendcmd\n" % 10**20
+    with pytest.raises(ProtocolError, match="for its nprocs"):
+        Parser().feed(spawn)

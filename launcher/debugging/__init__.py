@@ -1,0 +1,1 @@
+"""The user's end of consoles (protocol/consoles.py), for `pyrun` and for `pyorted attach`."""

@@ -1,0 +1,1 @@
+"""The `pyrun` command from submitting a job or a sweep until its end."""

@@ -1,0 +1,1 @@
+"""--standby: daemons that stay for the next run, and the short way to them."""

@@ -1,0 +1,1 @@
+"""A job with one copy of pyrun on each node. docs/architecture.md follows one from its start."""

@@ -1,0 +1,1 @@
+"""Sweeps: many jobs from one request, with a journal of those that have ended."""
