@@ -94,6 +94,7 @@ class Bench:
         self.openmpi = [self.openmpi_prefix / "bin/mpiexec", "--allow-run-as-root"]
         self.openmpi += ["--oversubscribe", "--bind-to", "none"]
         self.missed = []
+        self.rows = []  # Each title with its figures.
 
     def environment(self, name, *packages, python=None):
         """The bin folder of a virtual environment with these packages, kept between runs."""
@@ -105,14 +106,22 @@ class Bench:
             stamp.write_text(repr(packages))
         return prefix / "bin"
 
+    def torch_python(self):
+        """That of the acceptance tests if they have been run, since it is large."""
+        kept = Path(sys.prefix).with_name("acceptance") / "torch"
+        if (kept / ".installed").exists():
+            return kept / "bin/python"
+        return self.environment("torch", "torch", "numpy") / "python"
+
     def cluster(self, size, slurm=False):
         """A test cluster, for a `with` block. Put `cluster.enter()` before a command."""
         if reason := obstacle(slurm):
             raise Skipped(reason)
         return Cluster(size, slurm)
 
-    def time(self, argv, *, limit=60, env=None, stdout=subprocess.DEVNULL):
-        """The seconds that one command takes. It must succeed within the limit."""
+    def time(self, argv, *, limit=60, env=None, stdout=subprocess.DEVNULL, pause=0.0):
+        """The seconds that one command takes, after a pause. It must succeed within the limit."""
+        time.sleep(pause)
         with tempfile.TemporaryFile() as errors:
             began = time.perf_counter()
             process = subprocess.Popen(
@@ -167,6 +176,7 @@ class Bench:
 
     def record(self, title, values, *targets, unit="s", notes=()):
         """Print a row of figures that were measured some other way, by name and ours first."""
+        self.rows.append((title, values))
         ours, *_ = values.values()
         print(f"\n{title}")
         for index, (name, value) in enumerate(values.items()):

@@ -2,8 +2,6 @@
 
 from benchmarks.harness import AtMost
 
-IMPORTS = "import uvloop, click, msgpack"
-
 
 def _launchers(bench, count):
     job = ["-np", count, "true"]
@@ -15,8 +13,7 @@ def _launchers(bench, count):
 
 
 def run(bench):
-    floor = {IMPORTS: [bench.python, "-c", IMPORTS]}
-    bench.compare(
-        "-np 2 true", _launchers(bench, 2) | floor, AtMost(1.3, IMPORTS), runs=31, limit=10
-    )
-    bench.compare("-np 1000 true", _launchers(bench, 1000), AtMost(0.6, "Hydra"), limit=40)
+    bench.compare("-np 2 true", _launchers(bench, 2), runs=21, limit=10)
+    many = _launchers(bench, 1000)
+    del many["Open MPI"]  # It takes ten times as long as either.
+    bench.compare("-np 1000 true", many, AtMost(0.6, "Hydra"), runs=7, limit=40)

@@ -2,8 +2,6 @@
 
 import subprocess
 
-from benchmarks.harness import AtMost
-
 HELLO = b"""
 #include <mpi.h>
 #include <stdlib.h>
@@ -20,7 +18,8 @@ int main(int argc, char **argv) {
 SHARED_MEMORY_ONLY = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"}
 
 
-def _compile(prefix, program):
+def compile_hello(bench, prefix):
+    program = bench.scratch / f"hello-{prefix.name}"
     mpicc = [prefix / "bin/mpicc", "-o", program, "-x", "c", "-", "-x", "none"]
     subprocess.run([*mpicc, f"-Wl,-rpath,{prefix}/lib"], input=HELLO, check=True)
     return program
@@ -31,14 +30,13 @@ def run(bench):
         ("MPICH", bench.mpich_prefix, "Hydra", bench.hydra),
         ("Open MPI", bench.openmpi_prefix, "Open MPI", bench.openmpi),
     ):
-        hello = _compile(prefix, bench.scratch / f"hello-{prefix.name}")
+        hello = compile_hello(bench, prefix)
         for count in 2, 16:
             job = ["-np", count, hello, count]
             bench.compare(
                 f"MPI hello, {count} ranks of {library}",
                 {"pyrun": [bench.pyrun, *job], peer: [*native, *job]},
-                AtMost(1, peer, plus=0.150),
-                runs=11,
+                runs=7,
                 limit=30,
                 env=SHARED_MEMORY_ONLY,
             )

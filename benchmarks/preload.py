@@ -11,14 +11,16 @@ from benchmarks.harness import AtMost, RunFailed, Skipped
 from tests.support import processes
 
 RANKS = 32
-MODULES = "numpy,scipy.linalg,pandas"
+OURS = "pyrun --preload auto"
 PEERS = "Hydra", "Open MPI"
 # pyrun and torchrun would set this themselves. The others' ranks must not pay for idle threads.
 ENV = {"OMP_NUM_THREADS": "1"}
 PATIENCE = 600
+TORCHRUN = "-m", "torch.distributed.run"  # What the command `torchrun` runs.
+STANDALONE = "--standalone", "--local-addr", "127.0.0.1"
 
-WORK = f"""
-import {MODULES}
+WORK = """
+import numpy, scipy.linalg, pandas
 assert scipy.linalg.det(pandas.DataFrame(numpy.eye(8)).to_numpy()) == 1
 """
 TORCH_WORK = """
@@ -80,22 +82,19 @@ def _compare_memory(bench, title, launchers, ranks, *targets):
 def _scientific(bench, script, ranks=RANKS):
     job = ["-np", ranks, bench.environment("scientific", "numpy", "scipy", "pandas") / "python"]
     return {
-        "pyrun --preload": [bench.pyrun, "--preload", MODULES, *job, script],
+        OURS: [bench.pyrun, "--preload", "auto", *job, script],
         "Hydra": [*bench.hydra, *job, script],
         "Open MPI": [*bench.openmpi, *job, script],
     }
 
 
 def _torch(bench, script, ranks):
-    # The environment of the acceptance tests, which is large enough to be worth sharing.
-    packages, python = ("torch==2.13.0", "jax"), shutil.which("python3.11")
-    folder = bench.environment("../acceptance/torch", *packages, python=python)
-    job = ["-np", ranks, folder / "python", script]
-    rendezvous = ["--standalone", "--local-addr", "127.0.0.1"]
+    python = bench.torch_python()
+    job = ["-np", ranks, python, script]
     return {
-        "pyrun --preload": [bench.pyrun, "--preload", "torch,torch.distributed", *job],
+        OURS: [bench.pyrun, "--preload", "auto", *job],
         "pyrun": [bench.pyrun, *job],
-        "torchrun": [folder / "torchrun", *rendezvous, "--nproc-per-node", ranks, script],
+        "torchrun": [python, *TORCHRUN, *STANDALONE, "--nproc-per-node", ranks, script],
     }
 
 
@@ -103,7 +102,7 @@ def run(bench):
     options = {"runs": 3, "env": ENV, "limit": PATIENCE}
     title = f"{RANKS} ranks import NumPy, scipy.linalg and pandas"
     work = _script(bench, "work.py", WORK)
-    bench.compare(title, _scientific(bench, work), AtMost(1 / 6, PEERS), **options)
+    bench.compare(title, _scientific(bench, work), AtMost(0.1, "Hydra"), **options)
     holding = _scientific(bench, _script(bench, "hold.py", WORK + HOLD))
     _compare_memory(bench, title, holding, RANKS, AtMost(1 / 3, PEERS))
 
@@ -115,8 +114,8 @@ def run(bench):
 
     if not shutil.which("strace"):
         raise Skipped("counting the files that are opened needs strace")
-    few = "pyrun --preload, 2 ranks"
-    launchers = _scientific(bench, work) | {few: _scientific(bench, work, 2)["pyrun --preload"]}
+    few = f"{OURS}, 2 ranks"
+    launchers = _scientific(bench, work) | {few: _scientific(bench, work, 2)[OURS]}
     counts = {name: partial(_files_opened, bench, argv) for name, argv in launchers.items()}
     bench.compare(
         f"{title}: files opened",

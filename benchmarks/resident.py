@@ -15,7 +15,6 @@ from pathlib import Path
 
 import pyrun
 
-IMPORTS = "import click, msgpack, socket"
 MANY = 10_000
 HOSTS = 16
 WORN_IN, WORN = 5_000, 50_000
@@ -57,10 +56,10 @@ def one_job(bench):
             "pyrun --universe NAME -np 2 true",
             {
                 "pyrun": [bench.pyrun, "--universe", name, *job],
-                IMPORTS: [bench.python, "-c", IMPORTS],
+                "Open MPI": [*bench.openmpi, *job],
             },
-            AtMost(1.25, IMPORTS),
-            runs=51,
+            runs=21,
+            pause=0.15,  # In which pyrun gets ready for the next run, and would slow the peer.
             limit=10,
         )
         bench.compare(

@@ -7,7 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import Bench, Skipped
+from benchmarks import plot
+from benchmarks.harness import ROOT, Bench, Skipped
+
+PLOT = "docs/performance.svg"
 
 
 def main(names):
@@ -20,13 +23,17 @@ def main(names):
     cores = len(os.sched_getaffinity(0))
     print(f"Python {platform.python_version()}, {cores} cores, load {os.getloadavg()[0]:.1f}")
     with tempfile.TemporaryDirectory(prefix="pyrun-bench-") as scratch:
-        bench = Bench(Path(scratch))
+        bench, rows = Bench(Path(scratch)), []
         for name in names or known:
             print(f"\n== {name} ==", flush=True)
             try:
                 importlib.import_module(f"benchmarks.{name}").run(bench)
             except Skipped as reason:
                 print(f"Skipped: {reason}.")
+            rows += [(name, *row) for row in bench.rows]
+            bench.rows.clear()
+    if plot.draw(rows, ROOT / PLOT):
+        print(f"\n{PLOT} is redrawn.")
     if bench.missed:
         sys.exit("\nMissed:\n  " + "\n  ".join(bench.missed))
 

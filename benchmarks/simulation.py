@@ -26,7 +26,7 @@ from types import SimpleNamespace
 
 import uvloop
 
-from pyrun.orted.head.main import head_of
+from pyrun.orted.head.head import head_of
 from pyrun.orted.node.daemon import Daemon
 from pyrun.orted.node.shepherds import ShepherdPool
 from pyrun.orted.tree import bootstrap
