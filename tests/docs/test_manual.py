@@ -24,9 +24,9 @@ def launches(block):
 
 
 def transcripts(page):
-    """Each `$ pyrun` command, with the output that the page shows for it."""
-    shown = re.compile(r"^\$ pyrun (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
-    return [found for block in blocks(page, "console|") for found in shown.findall(block)]
+    """Each `$ pyrun` command: the hardware that it was run on, if that matters, and its output."""
+    hardware = r"(?:<!-- topology: (.*) -->\n```console\n)?"
+    return re.findall(hardware + r"^\$ pyrun (.*)\n((?:(?!\$ |```).*\n)*)", page.read_text(), re.M)
 
 
 def each(pages):
@@ -38,8 +38,10 @@ def users_files(tmp_path):
     """What the pages' commands name. The programs do nothing, and the modules are empty."""
     script(tmp_path / "solver", "true")
     (tmp_path / "hosts").write_text("node01 slots=4\nnode02 slots=4\n")
+    (tmp_path / "cases.csv").write_text("mesh\ncoarse.msh\nfine.msh\n")
     (tmp_path / "examples").symlink_to(EXAMPLES)
     (tmp_path / "scipy").mkdir()
+    (tmp_path / "mesh").mkdir()
     modules = "train", "trainer", "analyse", "numpy", "pandas", "torch", "scipy/linalg"
     for name in "in.dat", *(f"{module}.py" for module in modules):
         (tmp_path / name).touch()
@@ -65,25 +67,35 @@ def test_the_commands_run(page, slurm, users_files, tmp_path):
 
 
 @each(page for page in PAGES if transcripts(page))
-def test_the_transcripts_have_valid_options_and_show_the_real_maps(page, pyrun):
-    for line, shown in transcripts(page):
-        words = shlex.split(line)
+def test_the_transcripts_have_valid_options_and_show_the_real_maps(
+    page, pyrun, users_files, monkeypatch
+):
+    monkeypatch.chdir(pyrun.cwd)
+    for topology, line, shown in transcripts(page):
+        words = shlex.split(line, comments=True)
+        assert "--topology" not in words, "It needs pyhwloc, which not every install has."
         if "--dry-run" not in words:
             assert parse(words, {}).spec.apps
-        elif find_spec("pyhwloc"):  # For --topology.
+        elif not topology:
             assert pyrun.ok(words).stdout == shown
+        else:
+            pyrun.ok(words)
+            if find_spec("pyhwloc"):
+                assert pyrun.ok("--topology", topology, words).stdout == shown
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks"), [("python-api.md", None), ("rank-api.md", 4), ("registry.md", 4)]
+    ("name", "ranks"),
+    [("python-api.md", None), ("sweeps.md", None), ("rank-api.md", 4), ("registry.md", 4)],
 )
+@pytest.mark.slow
 def test_the_programs_run(pyrun, tmp_path, name, ranks):
     (tmp_path / "program.py").write_text("".join(blocks(ROOT / "docs" / name, "python")))
     launcher = pyrun.argv("-np", ranks) if ranks else sys.executable
     pyrun.run(launcher, "program.py").expect(0)
 
 
-@each(PAGES)
+@each([*PAGES, ROOT / "CHANGELOG.md"])
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -91,3 +103,15 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = "api", "examples", "launcher", "mappers", "orted", "protocol"
+    texts = (file.read_text() for folder in folders for file in (ROOT / folder).rglob("*.py"))
+    named = {page for text in texts for page in re.findall(r"docs/[\w-]+\.md", text)}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
