@@ -27,6 +27,7 @@ _LOOKS = 5  # If it runs on for longer, the traceback may be that of a copy that
 _MAX_TEXT = 1 << 16
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
+_COPIES = re.compile(r"""sys\.executable|\bfork\(|["']python[\d.]*["' ]""")
 _SOURCE = "<a rank's main module>"
 # Its own interpreter has warned of the same. `catch_warnings` is not safe in a thread.
 warnings.filterwarnings("ignore", module=_SOURCE)
@@ -74,8 +75,14 @@ def _raiser(rank_pid: int, traceback: str, printed_at: float) -> int:
         started = _start_time(pid)
         source = f"/proc/{pid}/root{path}" if os.path.isabs(path) else f"/proc/{pid}/cwd/{path}"
         if started < printed_at and (as_module or _is_unguarded(source, int(line), started)):
-            return pid
+            return 0 if _may_have_run_a_copy(pid, source) else pid
     return 0
+
+
+def _may_have_run_a_copy(pid: int, source: str) -> bool:
+    """The traceback of a copy looks the same, and its parent may have gone on to end well."""
+    has_reaped = stat_of(pid)[8:9] != [b"0"]  # The page faults of the children it has waited for.
+    return has_reaped and os.path.isfile(source) and bool(_COPIES.search(procfs.read(source)))
 
 
 def _runs(pid: int, path: str) -> bool:

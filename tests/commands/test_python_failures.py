@@ -86,7 +86,8 @@ def test_a_traceback_that_a_rank_prints_itself_does_not_end_the_job(pyrun, mpich
 
 
 @pytest.mark.slow
-def test_nor_does_that_of_a_copy_which_a_hooked_rank_has_started(pyrun, mpich, write):
+@pytest.mark.parametrize("wrapper", [[], shell('"$@"; exit')], ids=["hooked", "behind a script"])
+def test_nor_does_that_of_a_copy_which_a_rank_has_started(pyrun, mpich, write, wrapper):
     write("""
         import subprocess, sys, time
         assert not sys.argv[1:]
@@ -96,7 +97,14 @@ def test_nor_does_that_of_a_copy_which_a_hooked_rank_has_started(pyrun, mpich, w
         else:
             subprocess.run([sys.executable, __file__, "copy"])
     """)
-    pyrun("-np", 2, mpich.python, "program.py").expect(0, "AssertionError")
+    pyrun("-np", 2, wrapper, mpich.python, "program.py").expect(0, "AssertionError")
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_run_other_programs_is_still_found_stuck(pyrun, mpich, write):
+    write(MPI_PROGRAM.format("import os; os.system('true'); 1 / 0"))
+    result = pyrun(PATIENT, "-np", 2, shell(f"{mpich.python} program.py; exit"))
+    result.expect(1, "rank 1", "| ZeroDivisionError")
 
 
 @pytest.mark.slow
