@@ -6,10 +6,12 @@ import os
 import signal
 
 from pyrun.client.children import cannot_start, reap_head
-from pyrun.launcher.display.messages import STDOUT, say, show_error, write_stream
+from pyrun.launcher.display.messages import STDOUT, behind_tee, say, show_error, write_stream
+from pyrun.launcher.display.tee import open_outputs_of_tees
 from pyrun.launcher.forking import fork_head
 from pyrun.launcher.invocation import Caller, Invocation
 from pyrun.launcher.options.command_line import parse
+from pyrun.launcher.options.descriptors import with_batch_log
 from pyrun.launcher.session.job import JobSession
 from pyrun.launcher.session.watchdog import PATIENCE
 from pyrun.protocol.channel import Channel
@@ -24,6 +26,7 @@ def main(argv: list[str], head: tuple[int, int] | None, caller: Caller | None = 
     """`head` is the pid and socket of one that was forked in case it is needed."""
     own = OwnHead(head)
     try:
+        behind_tee.update(open_outputs_of_tees(caller.pid if caller else os.getpid()))
         environ = caller.environ if caller else None
         invocation = parse(argv, environ, lambda text: write_stream(STDOUT, text))
         invocation = invocation.replace(caller=caller)
@@ -73,6 +76,8 @@ def _carry_out(invocation: Invocation, own: "OwnHead") -> int:
 
 
 def _open_session(invocation: Invocation, own: "OwnHead") -> JobSession:
+    if "SLURM_JOB_ID" in os.environ:
+        invocation = with_batch_log(invocation, behind_tee)
     if invocation.universe:
         from pyrun.client import heads
 

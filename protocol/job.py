@@ -97,13 +97,11 @@ class Torchrun(Record):
 
 
 class LogFile(Record):
-    """The file that one of the caller's streams goes to."""
+    """A file that one of the caller's streams goes to."""
 
     path: str
     inode: int
-    labelled: (
-        bool  # The caller marks or sorts lines by rank, so those that others add need a label.
-    )
+    labelled: bool  # The caller marks or sorts lines by rank, so others' lines need a label.
 
 
 class JobSpec(Record):
@@ -161,7 +159,7 @@ class JobSpec(Record):
     gdb: list[int] | None = None  # The ranks that start under gdb; an empty list is all.
     attach_timeout: float = 300.0  # For a rank that waits for a terminal; 0 is no limit.
     error_terminal: tuple[int, int] | None = None  # As `terminal`, for the caller's stderr.
-    batch_log: dict[int, LogFile] = {}  # By stream, in a Slurm job: see orted/node/batch_log.py.
+    batch_log: dict[int, list[LogFile]] = {}  # By stream, under Slurm: see orted/node/batch_log.py.
 
     def debugs(self, rank: int) -> bool:
         return self.gdb is not None and (not self.gdb or rank in self.gdb)

@@ -6,11 +6,11 @@ same, and otherwise at a pause in the output, or when it has grown old or large.
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 
-from pyrun.launcher.display.messages import painted, printable, write_stream
-from pyrun.launcher.display.output import Screen
+from pyrun.launcher.display.messages import painted, printable
+from pyrun.launcher.display.output import OutputError, Screen
 from pyrun.launcher.invocation import DisplayOptions
 from pyrun.protocol.client import Printed
 from pyrun.protocol.hostlist import fold_numbers
@@ -111,8 +111,8 @@ class _Batch:
 
 
 class CollatingScreen(Screen):
-    def __init__(self, display: DisplayOptions) -> None:
-        super().__init__(display)
+    def __init__(self, display: DisplayOptions, on_loss: Callable[[OutputError], None]) -> None:
+        super().__init__(display, on_loss)
         self._jobs: dict[int, tuple[JobMap, int]] = {}  # With the number of ranks that are shown.
         self._held: dict[tuple[int, int], _Batch] = {}  # By number in the family, and stream.
         self._size = 0
@@ -163,9 +163,9 @@ class CollatingScreen(Screen):
             for piece in _in_pieces(text):
                 unwritten += prefix + piece[:-1].replace(b"\n", b"\n" + prefix) + b"\n"
                 if len(unwritten) >= _PIECE:
-                    write_stream(stream, bytes(unwritten))
+                    self._put(stream, bytes(unwritten))
                     unwritten.clear()
-        write_stream(stream, bytes(unwritten))
+        self._put(stream, bytes(unwritten))
 
     def _header(self, family_number: int, stream: int, ranks: list[int]) -> bytes:
         job_map = self._jobs[family_number][0]

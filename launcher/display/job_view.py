@@ -1,6 +1,8 @@
 """All that the user gets of a running job: its output on the screen and in files, and our news.
 
-Nothing here speaks to the head. Each optional part is loaded only by a run that asks for it.
+A place that can no longer be written ends the job, but the others still get what the ranks print as
+they stop. Nothing here speaks to the head. Each optional part is loaded only by a run that asks for
+it.
 """
 
 import os
@@ -8,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pyrun.launcher.display.messages import WriteError, say, show_error
-from pyrun.launcher.display.output import Screen
+from pyrun.launcher.display.output import OutputError, Screen
 from pyrun.launcher.display.startup import StartupProgress
 from pyrun.launcher.invocation import DisplayOptions
 from pyrun.protocol import client, tree
@@ -31,11 +33,11 @@ class JobView:
         """`end_job` is called when output cannot be written."""
         self._display, self._end_job = display, end_job
         self._grace, self._max_restarts = spec.grace, spec.max_restarts
-        self._screen = Screen(display)
+        self._screen = Screen(display, self._lose_output)
         if display.collate:
             from pyrun.launcher.display.collation import CollatingScreen
 
-            self._screen = CollatingScreen(display)
+            self._screen = CollatingScreen(display, self._lose_output)
         self._startup = StartupProgress(display.verbose)
         self._bar: ProgressBar | None = None
         self._files: Files | None = None
@@ -46,7 +48,8 @@ class JobView:
         self._restarts = 0  # As of the latest launch.
         self._started = True  # The first attempt's ranks did, as far as we know.
         self._attempts_ended = 0
-        self.lost_output: WriteError | BrokenPipeError | None = None
+        self._unwritable: set[Files | Logs] = set()
+        self.lost_output: OutputError | None = None
         self.lost_profile = False
 
     def transfer_bar(self) -> "ProgressBar":
@@ -99,12 +102,6 @@ class JobView:
         except (WriteError, BrokenPipeError) as error:
             self._lose_output(error)
 
-    def flush(self, last: bool = False) -> None:
-        try:
-            (self._screen.finish if last else self._screen.flush)()
-        except (WriteError, BrokenPipeError) as error:
-            self._lose_output(error)
-
     def make_room(self) -> None:
         """Before words of our own: take any bar away, and begin a new line."""
         if self._bar:
@@ -113,7 +110,7 @@ class JobView:
         self._screen.make_room()
 
     def flush_and_make_room(self) -> None:
-        self.flush()
+        self._screen.flush()
         self.make_room()
 
     def finish(self, result: JobResult) -> None:
@@ -163,7 +160,7 @@ class JobView:
             case client.Printed():
                 self._print(message)
             case None:
-                self.flush()
+                self._screen.flush()
             case client.Launched():
                 self._launched(message, doomed)
             case client.Mapped():
@@ -191,13 +188,24 @@ class JobView:
                 self.show_failure(result)
 
     def _print(self, printed: client.Printed) -> None:
-        if not self.lost_output:
-            number = self._family[printed.job]
-            if self._files:
-                self._files.write(printed, number)
-            label = self._logs.write(printed) if self._logs and number == 1 else b""
-            if label is not None:
-                self._screen.write(printed, number, label)
+        number = self._family[printed.job]
+        label: bytes | None = b""
+        if files := self._files:
+            self._keep(files, lambda: files.write(printed, number))
+        if (logs := self._logs) and number == 1:
+            self._keep(logs, lambda: logs.write(printed))
+            label = logs.prefix_of(printed)
+        if label is not None:
+            self._screen.write(printed, number, label)
+
+    def _keep(self, place: "Files | Logs", write: Callable[[], None]) -> None:
+        if place in self._unwritable:
+            return
+        try:
+            write()
+        except WriteError as error:
+            self._unwritable.add(place)
+            self._lose_output(error)
 
     def _launched(self, launched: client.Launched, doomed: bool) -> None:
         job_map, node = launched.map, launched.node
@@ -205,13 +213,12 @@ class JobView:
         self._maps[launched.job] = job_map
         self._screen.begin(number, job_map)
         restart = self._announce(launched) if number == 1 and not doomed else ""
-        if self.lost_output:
-            return
-        if self._files:
+        if files := self._files:
             own = job_map.ranks_on(node) if node else range(job_map.size)
-            self._files.begin(number, own, restart)
-        if self._logs and number == 1:
-            self._logs.begin(launched.attempt, job_map, [node] if node else job_map.hosts)
+            self._keep(files, lambda: files.begin(number, own, restart))
+        if (logs := self._logs) and number == 1:
+            hosts = [node] if node else job_map.hosts
+            self._keep(logs, lambda: logs.begin(launched.attempt, job_map, hosts))
 
     def _announce(self, launched: client.Launched) -> str:
         """Returns what this attempt is called, unless it is the first."""
@@ -234,13 +241,14 @@ class JobView:
         if not self._attempts_ended:
             self._started = not result.failures or result.failures[0].kind != "start"
         self._attempts_ended += 1
-        self.flush(last=True)
+        self._screen.finish()
         for note in result.notes:
             from pyrun.protocol.phrases import note_text
 
             self.make_room()
             say(note_text(note))
 
-    def _lose_output(self, error: WriteError | BrokenPipeError) -> None:
-        self.lost_output = self.lost_output or error
-        self._end_job()
+    def _lose_output(self, error: OutputError) -> None:
+        if not self.lost_output:
+            self.lost_output = error
+            self._end_job()

@@ -17,6 +17,8 @@ _STYLES = {
     "faint": "2",
 }
 
+behind_tee: dict[int, list[int]] = {}  # Where each stream goes if its `tee` dies: see tee.py.
+
 
 class WriteError(PyrunError):
     """Output is being lost."""
@@ -32,6 +34,17 @@ def write_all(descriptor: int, data: bytes) -> None:
             poller = select.poll()
             poller.register(descriptor, select.POLLOUT)
             poller.poll()
+        except BrokenPipeError:
+            if descriptor not in behind_tee:
+                raise
+            for output in behind_tee[descriptor]:
+                try:
+                    write_all(output, bytes(rest))
+                except BrokenPipeError:
+                    raise
+                except OSError:
+                    pass  # Like tee, go on without a terminal that has hung up, or a full disk.
+            return
 
 
 def write_stream(stream: int, data: bytes | str) -> None:

@@ -3,6 +3,7 @@
 import os
 import stat
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -21,12 +22,15 @@ from pyrun.protocol.jobmap import JobMap
 if TYPE_CHECKING:
     from pyrun.launcher.display.bars import Bars
 
+OutputError = WriteError | BrokenPipeError
+
 
 class Screen:
-    """Our stdout and stderr. A closed pipe is raised as BrokenPipeError."""
+    """Our stdout and stderr. If one fails, `on_loss` hears of it, and the other goes on."""
 
-    def __init__(self, display: DisplayOptions) -> None:
-        self._display = display
+    def __init__(self, display: DisplayOptions, on_loss: Callable[[OutputError], None]) -> None:
+        self._display, self._on_loss = display, on_loss
+        self._lost: set[int] = set()
         self._prefixed = bool(display.prefix or display.timestamp)
         self._open_lines: dict[int, tuple[int, int]] = {}  # By stream: whose line is unfinished.
         self._shares_terminal = False  # Several ranks' stderr goes to one.
@@ -93,7 +97,16 @@ class Screen:
             lead = b"" if earlier == source else prefix if earlier is None else b"\n" + prefix
             tagged = memoryview(data.replace(b"\n", b"\n" + prefix))
             data = b"".join((lead, tagged[: -len(prefix)] if ends_line else tagged))
-        write_stream(stream, data)
+        self._put(stream, data)
+
+    def _put(self, stream: int, data: bytes) -> None:
+        if stream in self._lost:
+            return
+        try:
+            write_stream(stream, data)
+        except (WriteError, BrokenPipeError) as error:
+            self._lost.add(stream)
+            self._on_loss(error)
 
     def make_room(self) -> None:
         """Before words of our own: begin them on a line of their own."""
@@ -103,7 +116,7 @@ class Screen:
             if self._is_in_a_line():
                 self._open_lines.clear()
                 write_all(STDERR, b"\n")
-        except (OSError, WriteError):
+        except OSError:
             pass
 
     def _is_in_a_line(self) -> bool:

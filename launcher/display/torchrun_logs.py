@@ -61,8 +61,7 @@ class Logs:
         for path in self._paths.values():
             self._append(path, b"")
 
-    def write(self, printed: Printed) -> bytes | None:
-        """Returns the prefix to show this output with, or None if it is not shown."""
+    def write(self, printed: Printed) -> None:
         source = printed.rank, printed.stream
         if path := self._paths.get(source):
             self._append(path, printed.data)
@@ -73,7 +72,10 @@ class Logs:
             elif rest:
                 self._unfinished[source] = rest
             self._filter(source, lines)
-        return self._prefixes.get(source)
+
+    def prefix_of(self, printed: Printed) -> bytes | None:
+        """What to show this output with, or None if it is not shown."""
+        return self._prefixes.get((printed.rank, printed.stream))
 
     def close(self) -> None:
         while self._unfinished:

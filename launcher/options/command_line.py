@@ -15,7 +15,7 @@ from pyrun.launcher.options.all_flags import FLAGS, STYLES
 from pyrun.launcher.options.copies import read_copies
 from pyrun.launcher.options.daemon_flags import DAEMON_FLAGS
 from pyrun.launcher.options.debugging_flags import with_debuggers
-from pyrun.launcher.options.descriptors import descriptor_words, with_batch_log
+from pyrun.launcher.options.descriptors import descriptor_words
 from pyrun.launcher.options.environment_flags import (
     app_variables,
     inherited_names,
@@ -110,8 +110,6 @@ def parse(
         for style in STYLES:
             if style.finish:
                 invocation = style.finish(invocation, reader, environ)
-        if "SLURM_JOB_ID" in environ:
-            invocation = with_batch_log(invocation)
         if "np_template" in reader.options or any(flag.key in typed for flag in SWEEP_FLAGS):
             from pyrun.launcher.options.sweeps import with_sweep
 

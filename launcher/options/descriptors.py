@@ -6,7 +6,7 @@ make them; ranks on this host open the same files through /proc.
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from pyrun.launcher.invocation import Invocation
@@ -33,13 +33,14 @@ def _is_inherited(number: str) -> bool:
         return False
 
 
-def with_batch_log(invocation: Invocation) -> Invocation:
+def with_batch_log(invocation: Invocation, behind_tee: Mapping[int, list[int]]) -> Invocation:
     """Name the files that our output goes to, for daemons that outlive us."""
-    shown, files = invocation.display, {}
+    shown, files = invocation.display, dict[int, list[LogFile]]()
     labelled = bool(shown.prefix or shown.collate or shown.output_ranks or shown.logs)
     for stream in 1, 2:
-        with suppress(OSError):
-            if stat.S_ISREG((found := os.fstat(stream)).st_mode):
-                path = portable(os.readlink(f"/proc/self/fd/{stream}"))
-                files[stream] = LogFile(path, found.st_ino, labelled)
+        for descriptor in behind_tee.get(stream, [stream]):
+            with suppress(OSError):
+                if stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
+                    path = portable(os.readlink(f"/proc/self/fd/{descriptor}"))
+                    files.setdefault(stream, []).append(LogFile(path, found.st_ino, labelled))
     return invocation.replace(spec=invocation.spec.replace(batch_log=files))

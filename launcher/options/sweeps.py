@@ -58,7 +58,7 @@ def with_sweep(
 
         refuse_unattended(invocation.spec, "A detached job")
     spec = invocation.spec.replace(stdin=STDIN_NONE, terminal=None, want_usage=False)
-    spec = spec.replace(error_terminal=None, batch_log={})
+    spec = spec.replace(error_terminal=None)
     if spec.torchrun and not spec.torchrun.run_id and not sources:
         spec = spec.replace(torchrun=spec.torchrun.replace(run_id=os.urandom(8).hex()))
     invocation = invocation.replace(spec=spec, detach=bool(options.get("detach")))

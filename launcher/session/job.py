@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pyrun.client.tracker import JobTracker
 from pyrun.launcher.display.job_view import JobView
 from pyrun.launcher.display.messages import WriteError, say, show_error
+from pyrun.launcher.display.output import OutputError
 from pyrun.launcher.invocation import Invocation
 from pyrun.launcher.session.stdin import StdinPump
 from pyrun.launcher.session.steering import TICKET, Steering
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from pyrun.launcher.debugging.turns import Turns
     from pyrun.launcher.session.replay import Replay
     from pyrun.launcher.session.shipping import CommandTransfers
+
+_SAME_SIGNAL = 0.2  # Seconds for a signal that has killed the reader of our output to be passed on.
 
 
 class JobSession:
@@ -156,16 +159,21 @@ class JobSession:
         self._send(client.Interrupt(TICKET, int(signal.SIGTERM), "quit gdb"))
 
     def _end_for_lost_output(self) -> None:
-        self._send(client.Interrupt(TICKET, int(signal.SIGTERM), "could not write its output"))
+        time.sleep(_SAME_SIGNAL)  # Ranks that save on SIGINT must not get our SIGTERM in its place.
+        if not self._steering.signals.first:
+            self._send(client.Interrupt(TICKET, int(signal.SIGTERM), "could not write its output"))
 
     def _finish(self, finished: client.Finished) -> int:
         view = self._view
         view.finish(finished.result)
-        result = self._with_our_failures(finished.result)
+        lost = view.lost_output
+        if isinstance(lost, BrokenPipeError) and self._steering.signals.first:
+            lost = None  # Ctrl-C and schedulers signal a whole pipeline, and that is the cause.
+        result = self._with_our_failures(finished.result, lost)
         self.attempts[-1] = result, self.attempts[-1][1]
-        if isinstance(view.lost_output, BrokenPipeError):
+        if isinstance(lost, BrokenPipeError):
             return 128 + signal.SIGPIPE  # As with any program before `| head`.
-        if error := view.lost_output or self._lost_input:
+        if error := lost or self._lost_input:
             view.make_room()
             show_error(error)
             return REFUSED
@@ -176,12 +184,12 @@ class JobSession:
             view.show_failure(result)
         return result.status or REFUSED * view.lost_profile
 
-    def _with_our_failures(self, result: JobResult) -> JobResult:
+    def _with_our_failures(self, result: JobResult, error: OutputError | None) -> JobResult:
         """The head takes it for an interrupt when we end the job for lack of input or output."""
         if self._lost_input:
             cause = _failure("refused", self._lost_input, result.ended, result.job)
             return result.replace(status=REFUSED, failures=[cause])
-        if not (error := self._view.lost_output):
+        if not error:
             return result
         status, signalled = REFUSED, self._steering.signals.first
         if isinstance(error, BrokenPipeError):

@@ -26,7 +26,7 @@ async def finish_log(job: IsolatedJob) -> None:
     job.send(tree.Credit(launch.job, launch.attempt, tree.OUTPUT_WINDOW))
     while not isinstance(message := await said.get(), tree.OutputEnded):
         if isinstance(message, tree.Output):
-            if file := launch.spec.batch_log.get(message.stream):
+            for file in launch.spec.batch_log.get(message.stream, ()):
                 with suppress(OSError, LimitError):
                     await in_thread(append, file, message)
             job.send(tree.Credit(launch.job, launch.attempt, len(message.data) + tree.OUTPUT_COST))

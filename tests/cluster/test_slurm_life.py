@@ -194,6 +194,17 @@ def test_ranks_last_lines_are_kept_where_slurm_kills_pyrun_and_not_its_head(make
         assert heard(log) == each_once("SIGTERM") and log.count("saved") == 2
 
 
+@pytest.mark.parametrize("before", ["", "trap : TERM;"], ids=["killed", "kept alive"])
+def test_ranks_last_lines_reach_the_files_of_a_tee_that_slurm_has_ended(site, before):
+    batch = Batch(site.pyrun, ["-N2"], f"{before} {site.pyrun.line(LISTENER)} 2>&1 | tee copy")
+    batch.until_output(" pid ", 2)
+    site.run("head", "scancel", batch.id)
+    site.until_empty()
+    for log in batch.output.read_text(), (site.pyrun.cwd / "copy").read_text():
+        assert log.count("saved") == 2
+        assert "Slurm cancelled the job" in log or not before
+
+
 def test_a_killed_pyruns_ranks_leave_its_file_to_the_rest_of_the_script(slurm):
     script = f"{slurm.pyrun.line(LISTENER)} >out; echo next >out; sleep 600"
     Batch(slurm.pyrun, ["-N2"], script)

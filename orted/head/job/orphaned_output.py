@@ -20,7 +20,7 @@ _HUNG = 5.0  # Seconds for one write. A mount that hangs must not keep the job f
 
 
 async def keep_output(
-    files: Mapping[int, LogFile],
+    files: Mapping[int, list[LogFile]],
     arriving: asyncio.Queue[tree.Output | tree.OutputEnded],
     done: Callable[[tree.Output | tree.OutputEnded], None],
 ) -> None:
@@ -29,12 +29,13 @@ async def keep_output(
         files = {}  # The script goes on, and its next command may have opened the same file anew.
     while True:
         message = await arriving.get()
-        if isinstance(message, tree.Output) and (file := files.get(message.stream)):
-            with suppress(OSError, LimitError):
-                try:
-                    await asyncio.wait_for(in_thread(append, file, message), _HUNG)
-                except TimeoutError:
-                    files = {}
+        if isinstance(message, tree.Output):
+            for file in files.get(message.stream, ()):
+                with suppress(OSError, LimitError):
+                    try:
+                        await asyncio.wait_for(in_thread(append, file, message), _HUNG)
+                    except TimeoutError:
+                        files = {}
         done(message)
 
 
