@@ -26,11 +26,11 @@ with open(f"seen.{attempt}.{rank}", "w") as file:
 for stream in sys.stdout, sys.stderr:
     stream.write(f"said by {rank}: apple\\nsaid by {rank}: a,b\\nsaid by {rank}: plum\\n")
     stream.flush()
-open(f"done.{attempt}.{rank}", "w").close()
 if int(attempt) < int(env["TORCHELASTIC_MAX_RESTARTS"]):
+    os.remove(env["TORCHELASTIC_ERROR_FILE"])
+    open(f"done.{attempt}.{rank}", "w").close()
     while not all(os.path.exists(f"done.{attempt}.{n}") for n in range(int(env["WORLD_SIZE"]))):
         time.sleep(0.05)
-    os.remove(env["TORCHELASTIC_ERROR_FILE"])
     if rank == "0":
         sys.exit(1)
     time.sleep(600)
