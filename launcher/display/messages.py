@@ -35,12 +35,13 @@ def write_all(descriptor: int, data: bytes) -> None:
             poller.register(descriptor, select.POLLOUT)
             poller.poll()
         except BrokenPipeError:
-            if descriptor not in behind_tee:
+            if not behind_tee.get(descriptor):
                 raise
             for output in behind_tee[descriptor]:
                 try:
                     write_all(output, bytes(rest))
                 except BrokenPipeError:
+                    behind_tee[descriptor].remove(output)
                     raise
                 except OSError:
                     pass  # Like tee, go on without a terminal that has hung up, or a full disk.

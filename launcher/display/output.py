@@ -12,6 +12,7 @@ from pyrun.launcher.display.messages import (
     STDOUT,
     STREAM_NAMES,
     WriteError,
+    behind_tee,
     write_all,
     write_stream,
 )
@@ -105,7 +106,8 @@ class Screen:
         try:
             write_stream(stream, data)
         except (WriteError, BrokenPipeError) as error:
-            self._lost.add(stream)
+            if not behind_tee.get(stream):
+                self._lost.add(stream)
             self._on_loss(error)
 
     def make_room(self) -> None:

@@ -45,7 +45,7 @@ def _tee_below(pid: int, pipe: str) -> int:
 
 
 def _open_outputs(tee: int) -> list[int]:
-    """Its files, and last its stdout, where a closed pipe ends the writing."""
+    """Its files, and last its stdout, which may be a pipe that raises."""
     words = os.fsdecode(read_proc(tee, "cmdline")).split("\0")[1:-1]
     named = (os.path.join(f"/proc/{tee}/cwd", word) for word in words if not word.startswith("-"))
     descriptors = []

@@ -17,8 +17,7 @@ SAVES = python("""
     while not (heard := signal.sigtimedwait({signal.SIGINT, signal.SIGTERM}, 0.001)):
         if "CHATTY" in os.environ:
             say("step")
-    while not os.path.exists("save"):
-        time.sleep(0.01)
+    wait_for("save")
     say("saving")
     time.sleep(0.1)
     say("saved")
@@ -26,12 +25,14 @@ SAVES = python("""
 """)
 
 
-def signal_the_pipeline(pyrun, script, number, reader="tee"):
+def signal_the_pipeline(pyrun, script, number):
     """As Ctrl-C and schedulers do. The shell stays, to tell pyrun's status."""
     job = pyrun.spawn("bash", "-c", f"trap : INT TERM; {script}; exit ${{PIPESTATUS[0]}}")
     job.until_ranks_report(2)
     os.killpg(job.pid, number)
-    job.until(lambda: reader not in map(processes.name, pyrun.processes()), f"the end of {reader}")
+    job.until(
+        lambda: {"tee", "cat"}.isdisjoint(map(processes.name, pyrun.processes())), "no reader"
+    )
     (pyrun.cwd / "save").touch()
     return job.finished()
 
@@ -40,7 +41,7 @@ def signal_the_pipeline(pyrun, script, number, reader="tee"):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_that_kills_the_reader_too_is_the_cause(pyrun, tmp_path, number):
     line = pyrun.line("-np", 2, "-x", "CHATTY=1", "--output-dir", "out", "--report", "r", SAVES)
-    result = signal_the_pipeline(pyrun, f"{line} | cat", number, reader="cat")
+    result = signal_the_pipeline(pyrun, f"{line} | cat", number)
     heard = (f"rank {rank} heard {number.name}" for rank in (0, 1))
     result.expect(128 + number, f"ended by {number.name}", *heard)
     for rank in 0, 1:
@@ -82,6 +83,12 @@ def test_a_file_that_tee_has_only_inherited_is_left_alone(pyrun, tmp_path):
     script = f"exec 7>lock; {pyrun.line('-np', 2, SAVES)} | tee log"
     signal_the_pipeline(pyrun, script, signal.SIGINT).expect(130)
     assert (tmp_path / "lock").read_text() == ""
+
+
+def test_the_log_is_finished_though_the_reader_behind_tee_is_gone_too(pyrun, tmp_path):
+    script = f"{pyrun.line('-np', 2, SAVES)} 2>&1 | tee log | cat"
+    signal_the_pipeline(pyrun, script, signal.SIGINT).expect(130)
+    assert (tmp_path / "log").read_text().count("saved\n") == 2
 
 
 def test_head_behind_tee_still_ends_the_job(pyrun):
