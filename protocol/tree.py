@@ -55,6 +55,7 @@ class StopRanks(JobMessage):
 
     signal: int
     spare_helpers: bool = False  # With SIGKILL: what has had no signal yet gets SIGTERM first.
+    spare_writers: bool = False  # A rank that is writing a file gets the signal afterwards.
 
 
 class Stdin(JobMessage, Bulk):

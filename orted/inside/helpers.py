@@ -11,8 +11,9 @@ import _signal  # type: ignore[import-not-found]
 import os
 import time
 
+from .activity import cpu_time, open_files, state_of, waits_for_disk
 from .connections import waiting_for_peers
-from .descendants import commands_of, family, send_signal, stat_of, target_of
+from .descendants import commands_of, family, send_signal
 
 _IDLE = 2.0
 _FIRST_LOOK = 0.05  # Most are gone by then.
@@ -41,7 +42,7 @@ class Helpers:
         if now < self._next_look:
             return self._next_look - now
         self._next_look = now + _LOOK
-        living = [pid for pid in family(os.getpid())[1:] if _state(pid) not in b"ZX"]
+        living = [pid for pid in family(os.getpid())[1:] if state_of(pid) not in b"ZX"]
         self.awaited = self._worth_waiting_for(living, now)
         # One that forks and exits at once may be missing from the list: look again.
         if now < self._deadline and (self.awaited or not living):
@@ -57,7 +58,7 @@ class Helpers:
         return _LOOK
 
     def _worth_waiting_for(self, living: list[int], now: float) -> list[int]:
-        files = {pid: _open_files(pid) for pid in living}
+        files = {pid: open_files(pid) for pid in living}
         if busy := [pid for pid in living if self._works(pid, now) or files[pid] & self._outputs]:
             return busy  # The kernel's tables of sockets are slow to read.
         waiting = waiting_for_peers(files)
@@ -65,37 +66,9 @@ class Helpers:
         return [pid for pid in living if pid in waiting or self._works(pid, now)]
 
     def _works(self, pid: int, now: float) -> bool:
-        used = _cpu_time(pid)
+        used = cpu_time(pid)
         before, since = self._last_work.get(pid, (-1, now))
-        if used != before or _waits_for_disk(pid):
+        if used != before or waits_for_disk(pid):
             since = now
         self._last_work[pid] = used, since
         return now - since < _IDLE
-
-
-def _entries(pid: int, folder: str) -> list[str]:
-    try:
-        return os.listdir(f"/proc/{pid}/{folder}")
-    except OSError:
-        return []
-
-
-def _open_files(pid: int) -> set[str]:
-    return {target_of(f"/proc/{pid}/fd/{number}") for number in _entries(pid, "fd")}
-
-
-def _waits_for_disk(pid: int) -> bool:
-    """A process's own state is only that of its main thread."""
-    return any(_state(int(thread)) == b"D" for thread in _entries(pid, "task"))
-
-
-def _state(pid: int) -> bytes:
-    return (stat_of(pid) or [b"X"])[0]
-
-
-def _cpu_time(pid: int) -> int:
-    """In nanoseconds, of all its threads. /proc counts in ticks, and would miss light work."""
-    try:
-        return time.clock_gettime_ns(~pid << 3 | 2)  # The clock that clock_getcpuclockid names.
-    except OSError:
-        return 0

@@ -2,7 +2,8 @@
 
 Each rank leads a process group, and a signal goes to all of it. But a Python process that handles
 the signal gets it alone at first, since its handler may need its workers, such as a DataLoader's.
-They are sheltered until it has gone. When the ranks are over, their helpers get time (helpers.py).
+They are sheltered until it has gone, or only waits. A rank that is writing a file may get its
+signal late (writers.py). When the ranks are over, their helpers get time (helpers.py).
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import os
 import time
 
 from . import cleanup, scratch
+from .activity import cpu_time, waits_for_disk
 from .descendants import (
     children_by_parent,
     commands_of,
@@ -24,6 +26,7 @@ from .helpers import Helpers
 from .orders import SLOW_HELPERS
 from .signals import FOR_RANKS
 from .spawn import Spawner, Unstartable
+from .writers import Writers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 _AFTER_KILL = 5.0  # For ranks that are stuck in the kernel.
 _LOOK = 0.25  # Only the exits of our own children wake us.
 _SLOW_STOP = 2.0  # After which we say whom we wait for.
+_IDLE = 0.05  # Of a CPU. Libraries' threads poll while a Python waits.
 
 
 class JobProcesses:
@@ -53,6 +57,9 @@ class JobProcesses:
         self._outputs: set[str] = set()
         self._sheltered: set[int] = set()  # They have yet to get the signal that stops the job.
         self._stop_signal = 0
+        self._writers = Writers({}, 0)  # So have these.
+        self._cpu_times: dict[int, int] = {}  # Of the groups with sheltered processes,
+        self._cpu_times_at = 0.0  # and when they were read.
         self._spawning = True
         self._stopped = False
         self._childless = True
@@ -82,9 +89,14 @@ class JobProcesses:
         self._spawning &= not last
         self._tell(("spawned", spawned))
 
-    def signal(self, number: int) -> set[int]:
+    def signal(self, number: int) -> None:
+        self._signal(number, self._all_groups())
+
+    def _all_groups(self) -> list[int]:
+        return [*self._ranks, *self._groups]
+
+    def _signal(self, number: int, groups: list[int]) -> set[int]:
         """Returns the processes that were sheltered from it."""
-        groups = [*self._ranks, *self._groups]
         exposed, sheltered = _members(groups, number) if number in FOR_RANKS else ({}, {})
         for group in groups:
             # One call for the whole group misses no process that is being forked.
@@ -92,11 +104,15 @@ class JobProcesses:
                 send_signal(pid, number)
         return {pid for members in sheltered.values() for pid in members}
 
-    def stop(self, number: int) -> None:
+    def stop(self, number: int, spare_writers: bool) -> None:
         """The job is to end. With 0, the ranks have had their signal, or will get it later."""
         self._begin_to_stop()
         if number:
-            self._stop_signal, self._sheltered = number, self.signal(number)
+            groups = self._all_groups()
+            if spare_writers:
+                self._writers = Writers(_members(groups, 0)[0], self._grace / 2)
+            others = [group for group in groups if group not in self._writers.groups]
+            self._stop_signal, self._sheltered = number, self._signal(number, others)
         # A suspended rank cannot run its handler, and would lose its chance to clean up.
         self.signal(_signal.SIGCONT)
 
@@ -108,7 +124,7 @@ class JobProcesses:
         self._grace = 0
         if self._helpers:
             self._helpers.expire()
-        exposed, _ = _members([*self._ranks, *self._groups], 0)
+        exposed, _ = _members(self._all_groups(), 0)
         for group, members in exposed.items():
             for pid in members:
                 if pid not in self._sheltered:
@@ -117,7 +133,7 @@ class JobProcesses:
                     send_signal(pid, _signal.SIGKILL)
         for pid in self._ranks:  # It may have moved to another group.
             send_signal(pid, _signal.SIGKILL)
-        self._groups, self._sheltered = {}, set()
+        self._groups, self._sheltered, self._writers = {}, set(), Writers({}, 0)
 
     def reap(self) -> None:
         exits = []
@@ -154,6 +170,9 @@ class JobProcesses:
         if self._ranks or self._groups:
             if self._give_up_at is not None and now > self._give_up_at:
                 return 0
+            if self._writers.is_due():
+                finished = self._writers.take_finished(_members(self._all_groups(), 0)[0])
+                self._sheltered |= self._signal(self._stop_signal, finished)
             if self._sheltered:
                 self._expose()
             return _LOOK if self._stopped else None
@@ -181,12 +200,28 @@ class JobProcesses:
         self._slow_at = self._slow_at or time.monotonic() + _SLOW_STOP
 
     def _expose(self) -> None:
-        """Pass the signal on to the processes whose Python has gone."""
-        exposed, _ = _members([*self._ranks, *self._groups], self._stop_signal)
+        """Pass the signal on to the processes whose Python has gone, or seems to wait for them."""
+        exposed, sheltered = _members(self._all_groups(), self._stop_signal)
+        for group in self._idle({group: exposed[group] for group in sheltered}):
+            exposed[group] += sheltered[group]
         # Parents first: a shell whose child died first would exit without running its trap.
         for pid in [pid for each in exposed.values() for pid in each if pid in self._sheltered]:
             self._sheltered.remove(pid)
             send_signal(pid, self._stop_signal)
+
+    def _idle(self, groups: dict[int, list[int]]) -> list[int]:
+        """Those that have done nothing for a third of the grace period."""
+        seconds = time.monotonic() - self._cpu_times_at
+        if self._cpu_times and seconds < self._grace / 3:
+            return []
+        before, self._cpu_times_at = self._cpu_times, time.monotonic()
+        self._cpu_times = {group: sum(map(cpu_time, pids)) for group, pids in groups.items()}
+        return [
+            group
+            for group in groups.keys() & before.keys()
+            if self._cpu_times[group] - before[group] < _IDLE * seconds * 1e9
+            and not any(map(waits_for_disk, groups[group]))
+        ]
 
     def _say_slow(self) -> None:
         ranks = sorted([*self._ranks.values(), *self._groups.values()])
@@ -216,6 +251,8 @@ def _members(groups: list[int], number: int) -> tuple[dict[int, list[int]], dict
 
 
 def _is_python_that_handles(pid: int, number: int) -> bool:
+    if number == _signal.SIGINT:
+        return False  # Every Python does, and expects Ctrl-C to reach its children too.
     if not os.path.basename(target_of(f"/proc/{pid}/exe")).startswith(("python", "pypy")):
         return False
     lines = read_proc(pid, "status").splitlines()

@@ -136,9 +136,11 @@ def _traceback_of(error: BaseException) -> str:
 
 
 def _outlast_sigterm() -> None:
-    """The notice makes pyrun stop the job. This rank's exit handlers get the grace period."""
-    if _signal.getsignal(_signal.SIGTERM) == _signal.SIG_DFL:
-        _signal.signal(_signal.SIGTERM, _signal.SIG_IGN)
+    """The notice makes pyrun stop the job. This rank's exit handlers get the grace period.
+
+    The program's own handler would end them too, as most call sys.exit.
+    """
+    _signal.signal(_signal.SIGTERM, _signal.SIG_IGN)
 
 
 def _skip_mpi_finalize(status: int) -> None:

@@ -5,7 +5,7 @@ To the shepherd:
     ("spawn", orders, last)       each is (rank, app, variables, cpus, the numbers its descriptors
                                   are to have); the descriptors come with the message, in order
     ("signal", number)
-    ("stop", number)              a signal that is to end the job: nothing more is spawned
+    ("stop", number, spare_writers)         a signal that is to end the job: nothing more is spawned
     ("kill", at_once)
     ("cleanup", starts)            when the job ends, remove the files whose paths start like these
 To the daemon:

@@ -105,7 +105,7 @@ class Shepherd:
         elif order == "signal" and self._job:
             self._job.signal(args[0])
         elif order == "stop" and self._job:
-            self._job.stop(args[0])
+            self._job.stop(*args)
         elif order == "kill" and self._job:
             self._job.kill(args[0])
         elif order == "cleanup" and self._job:

@@ -1,5 +1,7 @@
 """Which of a job's ranks on this node have failed, how and when. The head is told at once.
 
+Only the news of a Python rank that is still on its way out waits for its exit, which is when other
+launchers see it: programs count on that time, as when all ranks raise and rank 0 saves first.
 Each rank fails only once, and none after we began to stop it, unless it crashes. Where a rank
 crashed, and what the ranks said, is found out afterwards, for the report.
 """
@@ -36,6 +38,7 @@ _SIGNS_OF_A_BACKTRACE = (
     *(b"acktrace", b"*** Process received signal"),
     *(b"Fatal Python error", b"ERROR: AddressSanitizer"),
 )
+_TO_EXIT = 3.0  # Seconds. PyTorch takes about one to shut down; a thread may keep a rank for ever.
 _TRACEBACK = b"Traceback (most recent call last):\n"
 
 
@@ -63,6 +66,8 @@ class FailureLog:
         self._node = node
         self._output = output
         self._tell = tell
+        self._untold: list[Failure] = []
+        self._due: asyncio.TimerHandle | None = None
         self._stopping = False
         self._stopped_at = float("inf")
         self._senders: dict[int, str] = {}  # By signal, of those that the whole job has had.
@@ -89,6 +94,7 @@ class FailureLog:
     def note_stop(self) -> None:
         self._stopping = True
         self._stopped_at = min(self._stopped_at, self._node.now())
+        self._tell_all()
 
     def note_signal(self, number: int, sender: str) -> None:
         self._senders[number] = sender
@@ -117,6 +123,7 @@ class FailureLog:
                     time=rank.exit.ended, signal=max(-rank.exit.returncode, 0)
                 )
         self._record(failure, stdout=self._stdout_tail(rank) if rank else b"")
+        self._tell_all()
         if rank and kind in ("signal", "exit", "abort") and failure.signal not in self._senders:
             self._examine(rank, failure)
 
@@ -147,6 +154,10 @@ class FailureLog:
         kind: FailureKind = "exception" if raised else "exit"
         where = self._job, [rank.rank], [self._node.name], rank.pid
         self._record(Failure(kind, status, when, *where, tail=tail), interpreter.decode())
+        if rank.exit or self._stopping:
+            self._tell_all()
+        else:
+            self._due = self._due or self._scope.call_later(_TO_EXIT, self._tell_all)
 
     def printed(self, rank: LocalRank, stream: Stream, data: bytes) -> None:
         """A Python that lacks our hook tells of an uncaught exception only by its traceback."""
@@ -170,8 +181,11 @@ class FailureLog:
 
         if rank.pid and await traceback.leaves_stuck(rank.pid, in_mpi):
             self.foretold(rank, True, 1, traceback.time, b"\0" + traceback.text)
+            self._tell_all()
 
     def exited(self, rank: LocalRank, done: RankExit) -> None:
+        if rank.foretold:
+            self._tell_all()
         code = done.returncode
         if sender := self._senders.get(-code):
             self.fail("signal", 128 - code, rank, f"That signal was sent to the job {sender}.")
@@ -221,6 +235,8 @@ class FailureLog:
 
     def close(self) -> None:
         self.hurry()
+        if self._due:
+            self._due.cancel()
         if self._waiting:
             self._waiting.cancel()
         for _, watch in self._tracebacks.values():
@@ -285,7 +301,14 @@ class FailureLog:
             remedy = remedy_for(failure.tail, self._spec, interpreter, stdout)
             failure = failure.replace(remedy=remedy)
         self.failures.append(failure)
-        self._tell(failure)
+        self._untold.append(failure)
+
+    def _tell_all(self) -> None:
+        if self._due:
+            self._due.cancel()
+        untold, self._untold, self._due = self._untold, [], None
+        for failure in untold:
+            self._tell(failure)
 
     def _stdout_tail(self, rank: LocalRank) -> bytes:
         if rank.stdout is None:

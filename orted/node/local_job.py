@@ -132,6 +132,7 @@ class LocalJob:
         self._ordered = 0  # Batches that the shepherd has yet to confirm.
         self._early_signals: list[int] = []  # They came while the ranks had yet to be ordered.
         self._early_stop = 0
+        self._spare_writers = False
         self._started = False
 
     def _place_ranks(self) -> NodeContext:
@@ -285,7 +286,8 @@ class LocalJob:
             case tree.SignalRanks(_, _, number):
                 self._failures.note_signal(number, "through pyrun")
                 self._signals.forward(number)
-            case tree.StopRanks(_, _, number, spare_helpers):
+            case tree.StopRanks(_, _, number, spare_helpers, spare_writers):
+                self._spare_writers = spare_writers
                 self.stop(number, spare_helpers)
                 if number == signal.SIGKILL and not spare_helpers:
                     self._failures.hurry()
@@ -326,7 +328,7 @@ class LocalJob:
         elif self._shepherd:
             self._shepherd.wake()
             self._signals.stop(int(number))  # First, or a stopped rank would run on before it.
-            self._shepherd.send(("stop", 0))
+            self._shepherd.send(("stop", 0, False))
         self._close_consoles()
 
     def abandon(self, then: Callable[[], None]) -> None:
@@ -374,7 +376,8 @@ class LocalJob:
 
     def _deliver(self, number: int, stopping: bool) -> None:
         if self._shepherd:
-            self._shepherd.send(("stop" if stopping else "signal", number))
+            order = ("stop", number, self._spare_writers) if stopping else ("signal", number)
+            self._shepherd.send(order)
         elif self._starting:
             self._early_signals.append(number)
 
@@ -440,6 +443,11 @@ class LocalJob:
         self._stdin.close(rank.rank)
         self._close_consoles(rank.rank)
         self._failures.exited(rank, done)
+        if rank.foretold and done.stopped and done.returncode == -signal.SIGKILL:
+            self._notes.append(
+                f"pyrun had to kill rank {rank.rank}, which had failed, before its exit handlers "
+                f"and threads had ended. They get {self.launch.spec.grace:g} s (--grace)."
+            )
         self.collectives.rank_ended(rank.rank)
 
     def _deserted(self, rank: int, place: str) -> None:

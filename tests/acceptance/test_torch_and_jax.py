@@ -1,6 +1,7 @@
 """The PyTorch and JAX examples, on one machine and on two hosts."""
 
 import sys
+import zipfile
 from textwrap import dedent
 
 import pytest
@@ -42,6 +43,28 @@ def test_two_hosts_whose_own_names_resolve_to_127_0_1_1(cluster, torch_python):
     for host in cluster.nodes[:2]:
         cluster.write(host, "hosts", table.replace(cluster.address(host) + " ", "127.0.1.1 "))
     assert sum_of(2) in cluster.one_rank_each(2).ok(example, timeout=PATIENCE).stdout
+
+
+@pytest.mark.parametrize("flags", [[], ["--preload", "auto"]], ids=["plain", "preloaded"])
+def test_rank_0_saves_a_whole_checkpoint_when_all_ranks_raise(pyrun, torch_python, tmp_path, flags):
+    (tmp_path / "train.py").write_text(
+        dedent("""
+        import torch
+        torch.distributed.init_process_group("gloo")
+        state = [torch.ones(1 << 20) for _ in range(25)]
+        file = open("last.pt", "wb") if torch.distributed.get_rank() == 0 else None
+        try:
+            torch.distributed.barrier()
+            raise RuntimeError("the loss is NaN")
+        finally:
+            if file:
+                torch.save(state, file)
+        """)
+    )
+    line = flags, "--python", torch_python, "--nproc-per-node", 2, "train.py"
+    pyrun(line, timeout=PATIENCE).expect(1, "the loss is NaN")
+    with zipfile.ZipFile(tmp_path / "last.pt") as checkpoint:
+        assert sum(each.file_size for each in checkpoint.infolist()) > 25 << 22
 
 
 def test_a_called_function_at_one_rank_with_a_dataset_of_the_scripts(pyrun, torch_python, tmp_path):

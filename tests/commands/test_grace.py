@@ -139,6 +139,78 @@ def test_so_can_one_behind_a_wrapper_script(pyrun):
     assert job.finished().expect(143).stdout.splitlines()[1:] == ["saved state", "idler got TERM"]
 
 
+# It cannot save until its child has gone, as at the end of `with ProcessPoolExecutor()`.
+JOINS_ITS_CHILD = python("""
+    import subprocess
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    child = subprocess.Popen(["sleep", "600"])
+    try:
+        report()
+        wait()
+    finally:
+        child.wait()
+        say("saved")
+""")
+
+
+@every_way_of_python
+def test_ctrl_c_reaches_a_pythons_children_at_once(pyrun):
+    job = pyrun.start("--grace", 600, "-np", 1, JOINS_ITS_CHILD)
+    job.until_ranks_report(1)
+    job.send_signal(signal.SIGINT)
+    assert job.finished().expect(130).stdout.endswith("saved\n")
+
+
+@pytest.mark.slow
+def test_children_get_sigterm_in_time_if_their_python_only_waits(pyrun):
+    job = pyrun.start("--grace", 12, "-np", 1, JOINS_ITS_CHILD)
+    job.until_ranks_report(1)
+    job.send_signal(signal.SIGTERM)
+    assert job.finished().expect(143).stdout.endswith("saved\n")
+
+
+def beside_a_crash(text):
+    """Rank 1 is killed once rank 0 has opened its file."""
+    return python(f"""
+        if rank:
+            wait_for("opened")
+            os.kill(os.getpid(), signal.SIGKILL)
+        with open("checkpoint", "wb", buffering=0) as file:
+            open("opened", "w").close()
+            {text}
+        os.rename("checkpoint", "whole")
+        wait()
+    """)
+
+
+@every_way_of_python
+def test_a_rank_finishes_the_file_that_it_is_writing_when_another_fails(pyrun):
+    program = beside_a_crash("for _ in range(30): file.write(bytes(1 << 18)); time.sleep(0.04)")
+    pyrun("--grace", 600, "-np", 2, program).expect(137, "rank 1", "stopped rank 0")
+    assert (pyrun.cwd / "whole").stat().st_size == 30 << 18
+
+
+def test_a_rank_that_only_logs_is_not_waited_for(pyrun):
+    program = beside_a_crash("while True: file.write(b'step\\n'); time.sleep(0.01)")
+    pyrun("--grace", 600, "-np", 2, program).expect(137, "stopped rank 0")
+
+
+WRITES_FOR_EVER = "while True: file.write(bytes(1 << 18)); time.sleep(0.04)"
+
+
+@pytest.mark.slow
+def test_one_that_never_stops_writing_gets_sigterm_within_the_grace_period(pyrun):
+    result = pyrun("--grace", 6, "-np", 2, beside_a_crash(WRITES_FOR_EVER))
+    assert "had to kill" not in result.expect(137, "stopped rank 0").stderr
+
+
+def test_a_users_signal_does_not_wait_for_a_writer(pyrun):
+    job = pyrun.start("--grace", 600, "-np", 1, beside_a_crash(WRITES_FOR_EVER))
+    job.until((pyrun.cwd / "opened").exists)
+    job.send_signal(signal.SIGTERM)
+    job.finished().expect(143)
+
+
 def test_the_workers_of_a_rank_that_had_to_be_killed_get_sigterm_first(pyrun):
     program = python("""
         signal.signal(signal.SIGTERM, lambda *_: None)

@@ -200,6 +200,49 @@ def test_the_users_excepthook_and_exit_handlers_run(pyrun):
     assert result.stdout == "hook saw it\ncleaned up\n"
 
 
+def test_the_others_are_not_stopped_while_a_failed_rank_shuts_down(pyrun):
+    """All raise, and rank 0 saves first. With PyTorch, an exit takes about a second."""
+    program = python("""
+        import atexit
+        def shut_down():
+            open("failed", "w").close()
+            wait_for("saved")
+        if rank:
+            atexit.register(shut_down)
+        else:
+            wait_for("failed")
+            time.sleep(0.2)
+            open("saved", "w").close()
+        1 / 0
+    """)
+    pyrun(PATIENT, "-np", 2, program).expect(1, "rank 1", "ZeroDivisionError")
+
+
+def test_a_failed_ranks_own_handler_of_sigterm_does_not_cut_its_exit_handlers_short(pyrun):
+    program = python("""
+        import atexit
+        def save():
+            open("failed", "w").close()
+            wait_for("stopped")
+            time.sleep(0.2)
+            say("saved")
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(open("stopped", "w").close()))
+        if rank == 0:
+            wait_for("ready")
+            atexit.register(save)
+            1 / 0
+        open("ready", "w").close() if rank == 1 else (wait_for("failed"), os._exit(1))
+        wait()
+    """)
+    assert pyrun(PATIENT, "--oversubscribe", "-np", 3, program).expect(1).stdout == "saved\n"
+
+
+@pytest.mark.slow
+def test_the_report_says_if_a_failed_ranks_exit_handlers_were_cut_short(pyrun):
+    program = python("import atexit; atexit.register(wait); 1 / 0")
+    pyrun("--grace", 0.2, "-np", 1, program).expect(1, "had to kill rank 0", "exit handlers")
+
+
 def test_what_does_not_end_the_rank_does_not_end_the_job(pyrun, write):
     write("""
         import code, os, sys, threading

@@ -353,8 +353,9 @@ class JobDriver:
                     from pyrun.protocol.phrases import signal_name
 
                     self._step(f"Stopping the ranks with {signal_name(number)}")
+                unasked = all(each.kind != "interrupt" for each in self._machine.attempt.failures)
                 for job in jobs:
-                    runtime.send(tree.StopRanks(job, attempt, int(number), spare_helpers))
+                    runtime.send(tree.StopRanks(job, attempt, int(number), spare_helpers, unasked))
                     self._change(job, state="stopping")
             case machine.StartGraceTimer():
                 self._ending().start_grace(self._spec.grace)
