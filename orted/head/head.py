@@ -247,6 +247,8 @@ class Head:
         elif isinstance(message, membership.Signalled):
             for sweeper in self.sweeps.values():
                 sweeper.warned(message.signal)
+            for driver in list(self.drivers.values()):
+                driver.note_signal(message.signal)
         elif self.on_start_news:
             self.on_start_news(message)
         elif isinstance(message, membership.Joined):

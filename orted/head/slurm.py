@@ -2,11 +2,10 @@
 
 import os
 import shutil
-import subprocess
 from collections.abc import Mapping
 
 from pyrun.mappers.slurm_step import in_step
-from pyrun.orted.launchers.slurm import outside_allocation
+from pyrun.orted.launchers.slurm import outside_allocation, squeue
 from pyrun.protocol.client import Create
 from pyrun.protocol.record import Record
 from pyrun.protocol.settings import UniverseSettings
@@ -15,7 +14,6 @@ WITHOUT_STEP = (
     "The ranks on {host} run outside a Slurm step, because {why}. They will not hear `scancel -s` "
     "or `#SBATCH --signal`, unless it is sent to pyrun with -b or B:."
 )
-_PATIENCE = 2.0  # Seconds for squeue. The head stands still meanwhile.
 _PAUSED = ("SUSPENDED", "STOPPED")
 _STILL_RUNNING = ("RUNNING", "SIGNALING", "RESIZING", *_PAUSED)
 
@@ -52,15 +50,8 @@ class SlurmJob(Record):
 
 def job_state(job: str) -> SlurmJob | None:
     """None if Slurm does not say."""
-    command = ["squeue", "--noheader", "--states=all", f"--jobs={job}"]
-    command.append("--Format=JobID:40,State:40,EndTime:40,PreemptTime:40,Reason:40")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    env["SLURM_TIME_FORMAT"] = "%s"
-    try:
-        listing = subprocess.run(command, env=env, capture_output=True, timeout=_PATIENCE).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return parse_state(listing.decode(errors="replace"), job)
+    fields = "JobID:40,State:40,EndTime:40,PreemptTime:40,Reason:40"
+    return parse_state(squeue(job, fields, os.environ), job)
 
 
 def parse_state(listing: str, job: str) -> SlurmJob | None:

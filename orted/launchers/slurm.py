@@ -1,6 +1,7 @@
 """Starting all daemons with one srun, inside a Slurm allocation."""
 
 import shutil
+import subprocess
 from collections.abc import Mapping
 
 from pyrun.orted.launchers import Command, LaunchRequest
@@ -23,6 +24,7 @@ _HIDDEN = (
     *("SLURM_STDOUTMODE", "SLURM_STDERRMODE", "SLURM_LABELIO"),
     *("SRUN_INPUT", "SRUN_OUTPUT", "SRUN_ERROR", "SLURM_EXTERNAL_LAUNCHER"),
 )
+_PATIENCE = 2.0  # Seconds for squeue. The head stands still meanwhile.
 
 
 class Slurm:
@@ -56,12 +58,16 @@ class Slurm:
         components, gres, commands = _components(request.environ), gres_by_node(request.environ), []
         own_node = request.environ.get("SLURMD_NODENAME", "")
         own_aliases = _own_aliases(request.hosts, request.environ)
+        asks = request.survive and len(components) == 1 and len(request.hosts) > 1
+        failed = _taken_away(components[0], request.environ) if asks else set()
         for number, granted in enumerate(components):
             group = [f"--het-group={number}"] if len(components) > 1 else []
             ours = [host.name for host in request.hosts if host.name in granted]
             # Our own host may have been named otherwise than Slurm does, as localhost for one.
-            aliases = [[alias] for alias in own_aliases if own_node in granted]
-            for called, nodes in [(None, ours), *((alias, [own_node]) for alias in aliases)]:
+            aliases = [([alias], [own_node]) for alias in own_aliases if own_node in granted]
+            # An srun that names one such node starts on none.
+            apart = [(None, [n for n in ours if (n in failed) == side]) for side in (False, True)]
+            for called, nodes in [*apart, *aliases]:
                 for names, gpus in steps(nodes, granted, gres):
                     where = [f"--nodes={len(names)}", f"--ntasks={len(names)}"]
                     where += "-w", fold_for_slurm(names)
@@ -69,6 +75,26 @@ class Slurm:
                     variable = None if called else "SLURMD_NODENAME"
                     commands.append(Command(argv, called or names, env, variable))
         return commands
+
+
+def squeue(job: str, fields: str, environ: Mapping[str, str]) -> str:
+    """A line for the job, and for its siblings in an array; nothing if Slurm does not say."""
+    command = ["squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={fields}"]
+    env = {name: value for name, value in environ.items() if not name.startswith("SQUEUE_")}
+    env["SLURM_TIME_FORMAT"] = "%s"
+    try:
+        listing = subprocess.run(command, env=env, capture_output=True, timeout=_PATIENCE).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return listing.decode(errors="replace")
+
+
+def _taken_away(granted: set[str], environ: Mapping[str, str]) -> set[str]:
+    """Under --no-kill, a node that fails leaves the allocation, but stays in its variables."""
+    job = environ["SLURM_JOB_ID"]
+    rows = map(str.split, squeue(job, "JobID:40,NodeList:0", environ).splitlines())
+    now = [row[1] for row in rows if len(row) == 2 and row[0] == job]
+    return granted.difference(expand(now[0])) if now else set()
 
 
 def outside_allocation(hosts: list[Host], environ: Mapping[str, str]) -> list[str]:

@@ -100,6 +100,8 @@ class Remote(asyncio.SubprocessProtocol):
             timed_out=self._status is None,
             address=address,
         )
+        if b"Application launch failed" in words:  # srun has ended those that did start.
+            return failure
         if self._marks[IMPORTED] >= everyone:
             return failure.replace(step="connect")
         if self._marks[NO_INPUT]:

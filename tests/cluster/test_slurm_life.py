@@ -13,6 +13,7 @@ import pytest
 from support import processes
 from support.batch import Batch
 from support.programs import python, script, shell
+from support.sweeps import JOURNAL, recorded
 from support.waiting import until
 
 SALLOC = "salloc", "--quiet"
@@ -205,6 +206,24 @@ def test_ranks_last_lines_reach_the_files_of_a_tee_that_slurm_has_ended(site, be
         assert "Slurm cancelled the job" in log or not before
 
 
+def test_the_log_says_where_the_files_are_that_a_killed_pyrun_did_not_fetch(site):
+    batch = listening(site, "--ship", ".", before="mkdir in; cd in;")
+    cancel_and_kill_the_script(site, batch)
+    kept = re.findall(r"On (node\d+): .* kept in (\S+)", batch.output.read_text())
+    found = {host: site.run(host, "ls", folder).split() for host, folder in kept}
+    site.clear_tmp()
+    assert found == {"node01": ["saved0"], "node02": ["saved1"]}
+
+
+def test_so_it_does_where_slurm_spares_the_head(make_cluster):
+    for site in _site(make_cluster, "pgid"):
+        batch = listening(site, "--ship", ".", before="mkdir in; cd in;")
+        site.run("head", "scancel", batch.id)
+        site.until_empty()
+        site.clear_tmp()
+        assert batch.output.read_text().count("have been kept in") == 2
+
+
 def test_a_killed_pyruns_ranks_leave_its_file_to_the_rest_of_the_script(slurm):
     script = f"{slurm.pyrun.line(LISTENER)} >out; echo next >out; sleep 600"
     Batch(slurm.pyrun, ["-N2"], script)
@@ -228,6 +247,44 @@ def test_a_file_that_has_taken_the_logs_name_gets_no_output(slurm):
     out.touch()
     cancel_and_kill_the_script(slurm, batch)
     assert (slurm.pyrun.cwd / "saved1").exists() and out.read_text() == ""
+
+
+def test_a_job_that_saves_and_exits_on_slurms_warning_is_not_restarted(site):
+    program = shell("trap 'exit 3' USR1; echo ' pid '; sleep 600 & wait")
+    batch = Batch(site.pyrun, ["-N2"], f"{site.pyrun.line('--max-restarts', 2, program)}; echo $?.")
+    batch.until_output(" pid ", 2)
+    site.run("head", "scancel", "-s", "USR1", batch.id)
+    assert "Restart" not in batch.until_output("\n3.\n")
+
+
+@pytest.mark.parametrize(
+    ("how", "status"), [(["-s", "USR1"], 138), (["-s", "TERM"], 143), ([], 143)]
+)
+def test_a_sweeps_cases_that_exit_with_0_on_slurms_signal_are_left(site, how, status):
+    program = shell("trap 'exit 0' TERM USR1; touch up{i}; sleep 600 & wait")
+    line = site.pyrun.line("--journal", JOURNAL, "--sweep", "i=1..40", program)
+    batch = Batch(site.pyrun, ["-N2"], f"trap : TERM; {line}; echo status $?")
+    until(lambda: len(list(site.pyrun.cwd.glob("up*"))) >= 2, "two cases")
+    site.run("head", "scancel", *how, batch.id)
+    log = batch.until_output("status")
+    assert "0 succeeded" in log and f"status {status}" in log
+    assert not recorded(site.pyrun.cwd / JOURNAL)
+
+
+def test_a_node_that_has_left_the_allocation_does_not_keep_the_others_from_starting(slurm):
+    elastic = "--nnodes", "2:3", "--rdzv-conf", "last_call_timeout=1", "--nproc-per-node", 1
+    lines = slurm.pyrun.line(elastic, "--no-python", WHERE), slurm.pyrun.line("--max-restarts", 1)
+    text = "echo ready; until [ -e go ]; do sleep 0.1; done; {}; {} true; echo status $?"
+    batch = Batch(slurm.pyrun, ["-N3", "--no-kill"], text.format(*lines))
+    batch.until_output("ready")
+    slurm.run("head", "scontrol", "update", "node=node03", "state=down", "reason=test")
+    try:
+        (slurm.pyrun.cwd / "go").touch()
+        log = batch.until_output("status")
+    finally:
+        slurm.run("head", "scontrol", "update", "node=node03", "state=resume")
+    assert "0 of 2 on node01" in log and "1 of 2 on node02" in log
+    assert "No daemon started on node03" in log and "status 125" in log
 
 
 def test_a_warning_comes_before_the_allocation_ends(slurm):

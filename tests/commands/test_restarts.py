@@ -63,6 +63,29 @@ def test_a_users_signal_is_no_reason_to_restart(pyrun, number):
     assert "Restart" not in job.finished().expect(128 + number).stderr
 
 
+def test_nor_is_the_status_with_which_ranks_answer_a_warning(pyrun):
+    program = shell(f"trap 'exit 3' USR1; {REPORT}; sleep 600 & wait")
+    job = pyrun.start("--max-restarts", 3, "-np", 2, program)
+    job.until_ranks_report(2)
+    job.send_signal(signal.SIGUSR1)
+    assert "Restart" not in job.finished().expect(3).stderr
+
+
+@pytest.mark.parametrize("failure", ["1 / 0", "os.kill(os.getpid(), signal.SIGKILL)"])
+def test_a_crash_after_a_warning_is_restarted(pyrun, failure):
+    program = python(f"""
+        if os.environ["PYRUN_RESTART_COUNT"] == "0":
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+            report()
+            signal.sigwait([signal.SIGUSR1])
+            {failure}
+    """)
+    job = pyrun.start("--max-restarts", 1, "-np", 1, program)
+    job.until_ranks_report(1)
+    job.send_signal(signal.SIGUSR1)
+    job.finished().expect(0, "Restart 1 of 1")
+
+
 def test_an_interrupt_while_a_failed_job_is_stopped_prevents_the_restart(pyrun):
     program = shell("""
         [ $PYRUN_RANK = 0 ] && { until [ -e ready ]; do sleep 0.02; done; exit 3; }

@@ -76,7 +76,7 @@ class JobDriver:
         self._limits: TimeLimits | None = None
         self._end: Ending | None = None
         self._transfers: Transfers | None = None
-        self._orphaned: asyncio.Queue[tree.Output | tree.OutputEnded] | None = None
+        self._orphaned: asyncio.Queue[tree.JobMessage] | None = None
         runtime.events.emit(JobChanged(JobInfo(job, job, None, spec, time.time())))
 
     @property
@@ -112,7 +112,7 @@ class JobDriver:
     # From the nodes.
 
     def receive(self, message: tree.JobMessage) -> None:
-        if self._orphaned and isinstance(message, tree.Output | tree.OutputEnded):
+        if self._orphaned and isinstance(message, tree.Output | tree.Kept | tree.OutputEnded):
             self._orphaned.put_nowait(message)
         else:
             self._accept(message)
@@ -166,7 +166,7 @@ class JobDriver:
             self._scope.run(self._forward, number)
 
     def note_signal(self, number: int) -> None:
-        """A copy has passed a signal on to its own ranks."""
+        """The ranks have got a signal by another way: from their own copy, or from Slurm."""
         self._scope.run(self._note_signal, number)
 
     def interrupt(self, number: int, detail: str = "") -> None:
@@ -312,7 +312,7 @@ class JobDriver:
 
     def _note_signal(self, number: int) -> None:
         self._streams.signalled(number)
-        self._handle(machine.SignalForwarded(number))
+        self._handle(machine.SignalForwarded(number, time.time()))
 
     def _forward(self, number: int) -> None:
         self._note_signal(number)

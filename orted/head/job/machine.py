@@ -28,6 +28,8 @@ from pyrun.protocol.report import Failure, merge_failures
 _SURVIVABLE = ("exit", "exception", "signal", "unfinalized")  # Under --keep-going.
 # Another attempt would be wrong, or futile.
 _FINAL = ("interrupt", "timeout", "start", "refused", "unconnected")
+NO_WARNINGS = {signal.SIGTSTP, signal.SIGSTOP, signal.SIGCONT, signal.SIGWINCH}
+_TO_SAVE = 600.0  # Seconds after any other signal in which an exit is the program's answer to it.
 _TERMINATED = "Its daemon got SIGTERM, as from scancel, a time limit or a shutdown."
 _OUTPUT_LOST = "The ranks had ended, but some of their output may be missing."
 
@@ -73,9 +75,10 @@ class SpawnFailed(Record):
 
 
 class SignalForwarded(Record):
-    """A user has sent the ranks this signal. If they die of it, that was no accident."""
+    """The ranks were sent this signal. If they die of it, or save and exit, that is no accident."""
 
     signal: int
+    time: float
 
 
 class Overruled(Record):
@@ -197,6 +200,7 @@ class JobMachine:
         self._stranded: set[str] = set()
         self._overruled: Overruled | None = None
         self.forwarded: set[int] = set()  # The signals that ranks were sent on purpose.
+        self._warned_until = 0.0
 
     def verdict(self) -> list[Failure]:
         """The present attempt's failures as far as they are known, the cause first."""
@@ -245,8 +249,10 @@ class JobMachine:
             case Phase.REJOINING, Rejoined():
                 self.phase, self._slots, self._stranded = Phase.QUEUED, None, set()
                 return [Requeue()]
-            case _, SignalForwarded(number):
+            case _, SignalForwarded(number, when):
                 self.forwarded.add(number)
+                if number not in NO_WARNINGS:
+                    self._warned_until = when + _TO_SAVE
                 return []
             case _, Overruled() as overruled:
                 self._overruled = overruled
@@ -348,7 +354,13 @@ class JobMachine:
         failures = self.attempt.failures
         by_ranks = (each for each in failures if each.kind != "resize")
         final = any(each.kind in _FINAL or each.status - 128 in self.forwarded for each in by_ranks)
-        return bool(failures) and not final and not self._overruled
+        return bool(failures) and not (final or self._overruled or self._has_heeded_a_warning())
+
+    def _has_heeded_a_warning(self) -> bool:
+        """Many programs save, and then exit with a status that tells their script to requeue."""
+        cause = min(self.attempt.failures, key=lambda each: each.time)
+        chosen = cause.kind == "exit" and cause.status <= 128  # Above, a wrapper tells of a crash.
+        return chosen and cause.time < self._warned_until and not self.attempt.resized
 
     def _conclude(self) -> list[Action]:
         failures, resized = self.verdict(), self._elastic and self.attempt.resized

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from pyrun.orted.head.slurm import job_state
-from pyrun.orted.node.batch_log import append
+from pyrun.orted.node.batch_log import additions, append
 from pyrun.orted.system.threads import in_thread
 from pyrun.protocol import tree
 from pyrun.protocol.errors import LimitError
@@ -21,21 +21,20 @@ _HUNG = 5.0  # Seconds for one write. A mount that hangs must not keep the job f
 
 async def keep_output(
     files: Mapping[int, list[LogFile]],
-    arriving: asyncio.Queue[tree.Output | tree.OutputEnded],
-    done: Callable[[tree.Output | tree.OutputEnded], None],
+    arriving: asyncio.Queue[tree.JobMessage],
+    done: Callable[[tree.JobMessage], None],
 ) -> None:
     """Append output to the caller's files. Each message is `done` in turn, written or not."""
     if not await _slurm_may_be_ending_the_job():
         files = {}  # The script goes on, and its next command may have opened the same file anew.
     while True:
         message = await arriving.get()
-        if isinstance(message, tree.Output):
-            for file in files.get(message.stream, ()):
-                with suppress(OSError, LimitError):
-                    try:
-                        await asyncio.wait_for(in_thread(append, file, message), _HUNG)
-                    except TimeoutError:
-                        files = {}
+        for file, data in additions(files, message):
+            with suppress(OSError, LimitError):
+                try:
+                    await asyncio.wait_for(in_thread(append, file, data), _HUNG)
+                except TimeoutError:
+                    files = {}
         done(message)
 
 

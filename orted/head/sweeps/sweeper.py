@@ -13,8 +13,10 @@ from collections.abc import Callable
 from functools import partial
 
 from pyrun.orted.head.job.driver import JobDriver
+from pyrun.orted.head.job.machine import NO_WARNINGS
 from pyrun.orted.head.nodes import Nodes
 from pyrun.orted.head.sweeps.files import SweepFiles
+from pyrun.orted.node.signal_relay import HOLD
 from pyrun.orted.running import background
 from pyrun.orted.system.journal import Writer, cannot_write
 from pyrun.protocol import client, consoles, sweeps, tree
@@ -23,7 +25,7 @@ from pyrun.protocol.cases import Case, count_cases, expand, fill_path, job_of
 from pyrun.protocol.errors import REFUSED, PyrunError
 from pyrun.protocol.job import JobSpec
 from pyrun.protocol.notices import Notice
-from pyrun.protocol.phrases import cause_in_brief, counted, note_text, signal_name
+from pyrun.protocol.phrases import cause_in_brief, counted, name_hosts, note_text, signal_name
 from pyrun.protocol.record import Record
 from pyrun.protocol.report import MAX_FAILURES, Failure, JobResult
 
@@ -37,7 +39,6 @@ _REPORT = 0.25  # Seconds between two reports of progress.
 # Ranks may die of a scheduler's signal before we hear of it, so such an end waits for the news.
 _FOR_NEWS = 1.5
 _FROM_OUTSIDE = {128 + getattr(signal, f"SIG{n}") for n in ("TERM", "INT", "KILL", "USR1", "USR2")}
-_NO_WARNINGS = {signal.SIGTSTP, signal.SIGSTOP, signal.SIGCONT, signal.SIGWINCH}
 _STREAMS = {tree.STDOUT: "stdout", tree.STDERR: "stderr"}
 
 
@@ -48,6 +49,8 @@ class _Run:
         self.case, self.losses = case, losses
         self.driver: JobDriver | None = None
         self.folder = self.hosts = ""
+        self.nodes: list[str] = []
+        self.launched = 0.0  # By the loop's clock.
         self.jobs: dict[int, int] = {}  # It and those that it spawns, numbered from 1.
         self.paths: set[str] = set()
         self.lost_output = False
@@ -82,7 +85,7 @@ class Sweeper:
         self._changed = asyncio.Event()
         self._stopped = ""  # Why no further case starts.
         self._signal = 0  # The one that stopped it, if any.
-        self._cut_short = 0  # A signal that single cases got, after which they exited with 0.
+        self._cut_short = 0  # A signal that only single cases or nodes got.
         self._error: PyrunError | None = None
         self._reporting: asyncio.TimerHandle | None = None
         self.task = background(self._run())
@@ -107,7 +110,7 @@ class Sweeper:
 
     def warned(self, number: int) -> None:
         """The running cases get this signal. Any but those of job control warns of an end."""
-        if number not in _NO_WARNINGS:
+        if number not in NO_WARNINGS:
             self._stop(f"It was warned by {signal_name(number)}.", number)
 
     def orphan(self) -> None:
@@ -119,6 +122,12 @@ class Sweeper:
         for run in list(self._queued):
             if run.driver:
                 run.driver.interrupt(signal.SIGTERM)
+
+    def _lack_nodes(self, why: str) -> None:
+        if self._nodes.left:  # As by `#SBATCH --signal=TERM@120`, after which scripts expect 143.
+            why += f" The daemons on {name_hosts(sorted(self._nodes.left))} got SIGTERM."
+            self._cut_short = signal.SIGTERM
+        self._stop(why)
 
     def _fail(self, error: Exception) -> None:
         if not self._error:
@@ -201,7 +210,7 @@ class Sweeper:
             if self._patient:
                 await asyncio.sleep(_REPORT)
             else:
-                self._stop("No node is left.")
+                self._lack_nodes("No node is left.")
         if self._stopped:
             return
         case, sweep = run.case, self._sweep
@@ -240,7 +249,8 @@ class Sweeper:
             case client.Launched(_, job, parent, job_map):
                 run.jobs.setdefault(job, len(run.jobs) + 1)
                 if parent is None:
-                    run.hosts = job_map.names
+                    run.hosts, run.nodes = job_map.names, job_map.hosts
+                    run.launched = self._loop.time()
                     self._queued.discard(run)
                     self._running.add(run)
                     self._changed.set()
@@ -260,6 +270,8 @@ class Sweeper:
                     self._say_once(note_text(note))
                 if result.status in _FROM_OUTSIDE and not self._stopped:
                     self._loop.call_later(_FOR_NEWS, self._ended, run, result)
+                elif not result.status and "SLURM_JOB_ID" in os.environ:
+                    self._loop.call_later(HOLD, self._ended_unless_signalled, run, result)
                 else:
                     self._ended(run, result)
 
@@ -290,6 +302,13 @@ class Sweeper:
         if outcome:
             self._fail(outcome)
 
+    def _ended_unless_signalled(self, run: _Run, result: JobResult) -> None:
+        """Slurm may signal the ranks before their daemon, and a handler exits with 0 at once."""
+        if left := [name for name in run.nodes if self._nodes.left.get(name, 0) > run.launched]:
+            loss = Failure("node", 128 + signal.SIGTERM, result.ended, result.job, [], left)
+            result = result.replace(status=loss.status, failures=[loss])
+        self._ended(run, result)
+
     def _ended(self, run: _Run, result: JobResult) -> None:
         self._queued.discard(run)
         self._running.discard(run)
@@ -298,7 +317,7 @@ class Sweeper:
         short_of_nodes = "refused" in kinds and (self._nodes.lost or not self._nodes.any_ready)
         if self._signal or ("interrupt" in kinds and self._stopped):
             pass  # Status 0 after a warning may mean that it has saved its state, half way.
-        elif not kinds and run.driver and (warnings := run.driver.forwarded - _NO_WARNINGS):
+        elif not kinds and run.driver and (warnings := run.driver.forwarded - NO_WARNINGS):
             self._cut_short = min(warnings)  # The same, but the other cases go on.
         elif any(each.kind == "interrupt" and "Slurm" in each.detail for each in result.failures):
             self.interrupt(signal.SIGTERM, "Slurm has ended it.")
@@ -308,7 +327,7 @@ class Sweeper:
         elif short_of_nodes and not self._nodes.any_ready:
             self._again.append(_Run(run.case, run.losses or 1))
         elif short_of_nodes:
-            self._stop("A case does not fit the nodes that are left.")
+            self._lack_nodes("A case does not fit the nodes that are left.")
         else:
             self._unrecorded += 1
             self._writer.do(
