@@ -56,7 +56,7 @@ bench: $(VENV)/bench/.installed mpi
 	$(VENV)/bench/bin/python -m benchmarks.run $(ONLY)
 
 acceptance: $(VENV)/.installed-tools mpi
-	$(BIN)/pytest tests/acceptance $(ACCEPTANCE)
+	$(BIN)/pytest -n 2 --dist loadfile tests/acceptance $(ACCEPTANCE)
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info

@@ -1,5 +1,6 @@
 """`make acceptance`: slow runs with other people's software, which is installed on first use."""
 
+import fcntl
 import shutil
 import subprocess
 import sys
@@ -18,11 +19,14 @@ FRAMEWORKS = ("jax", "lightning", "accelerate", "transformers", "pandas", "sciki
 def _made(name, *commands):
     """The folder that these commands make. They run again only if they change."""
     stamp = FOLDER / name / ".installed"
-    if not stamp.exists() or stamp.read_text() != repr(commands):
-        shutil.rmtree(stamp.parent, ignore_errors=True)
-        for command in commands:
-            subprocess.run(command, env=DEVELOPERS_ENV, check=True)
-        stamp.write_text(repr(commands))
+    FOLDER.mkdir(exist_ok=True)
+    with open(FOLDER / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another worker may be making it.
+        if not stamp.exists() or stamp.read_text() != repr(commands):
+            shutil.rmtree(stamp.parent, ignore_errors=True)
+            for command in commands:
+                subprocess.run(command, env=DEVELOPERS_ENV, check=True)
+            stamp.write_text(repr(commands))
     return stamp.parent
 
 
