@@ -100,8 +100,9 @@ class Remote(asyncio.SubprocessProtocol):
             timed_out=self._status is None,
             address=address,
         )
-        if b"Application launch failed" in words:  # srun has ended those that did start.
-            return failure
+        cause, found, _ = failure.words.partition("srun: error: Application launch failed")
+        if found:  # The lines before it name the node. srun then kills the daemons that did start.
+            return failure.replace(words=cause.strip() or failure.words)
         if self._marks[IMPORTED] >= everyone:
             return failure.replace(step="connect")
         if self._marks[NO_INPUT]:

@@ -287,6 +287,18 @@ def test_a_node_that_has_left_the_allocation_does_not_keep_the_others_from_start
     assert "No daemon started on node03" in log and "status 125" in log
 
 
+def test_a_crashed_node_is_not_taken_for_a_missing_installation(slurm):
+    line = slurm.pyrun.line("true")
+    text = f"echo ready; until [ -e go ]; do sleep 0.1; done; {line}; echo status"
+    batch = Batch(slurm.pyrun, ["-N3", "--no-kill"], text)
+    batch.until_output("ready")
+    slurm.crash("node03")
+    (slurm.pyrun.cwd / "go").touch()
+    log = batch.until_output("status\n")
+    slurm.heal("node03")
+    assert "srun failed" in log and "failed on node node03" in log and "Install" not in log
+
+
 def test_a_warning_comes_before_the_allocation_ends(slurm):
     flags = "--timeout", "1h", "--warn-signal", "USR1@110"
     batch = listening(slurm, flags, request=["-N2", "-t2"])
